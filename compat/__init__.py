@@ -1,0 +1,1 @@
+"""Versioned patches for torch's private parts."""

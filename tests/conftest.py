@@ -1,0 +1,53 @@
+import os
+import sys
+import tempfile
+
+# Set before torch reads them. A cache that outlived the run would serve graphs made by older code.
+_compile_cache = tempfile.TemporaryDirectory(prefix="compat-tests-")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+os.environ.pop("TORCH_COMPAT_DISABLE", None)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import compat  # noqa: E402
+
+if not torch.cuda.is_available():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail unless CUDA is present")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--require-gpu was given, but torch finds no CUDA device")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def stock_torch():
+    torch.manual_seed(0)
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    getattr(compat, "revert_all", lambda: None)()
