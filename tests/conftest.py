@@ -50,4 +50,4 @@ def stock_torch():
     yield
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
-    getattr(compat, "revert_all", lambda: None)()
+    compat.revert_all()

@@ -1,0 +1,1 @@
+"""Knows how to patch, and knows no patch."""

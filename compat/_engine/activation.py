@@ -1,0 +1,78 @@
+"""One application of one patch: pending until its modules are loaded, then applied or failed."""
+
+import dataclasses
+import importlib
+import logging
+import sys
+from typing import Any
+
+from compat._engine.declaration import Edit, Patch
+from compat._engine.edits import MadeEdit, make_edits, undo_edits
+from compat._engine.errors import PatchError
+from compat._engine.report import State
+
+log = logging.getLogger("compat")
+
+
+class Activation:
+    def __init__(self, patch: Patch, options: Any) -> None:
+        self.patch, self.options = patch, options
+        self._edits = patch.edits_here()
+        self.modules = list(dict.fromkeys(edit.module for edit in self._edits))
+        self.waiting_for = list(self.modules)
+        self.failure = ""
+        self._made: list[tuple[Edit, MadeEdit]] = []
+
+    def advance(self, loaded: set[str]) -> None:
+        """Make the edits if all their modules are there. Never raises: it runs inside others' imports."""
+        if not self.waiting_for:
+            return
+        self.waiting_for = [module for module in self.modules if module not in loaded]
+        if self.waiting_for:
+            return
+        try:
+            self._made = make_edits(self._edits, self.options)
+        except PatchError as error:
+            self.fail(str(error))
+        else:
+            log.debug("applied %s", self.patch.name)
+
+    def import_modules(self) -> None:
+        for module in self.waiting_for:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                self.fail(f"{module}: expected a module that imports, found {error!r}")
+                return
+
+    def fail(self, reason: str) -> None:
+        self.failure, self.waiting_for = reason, []
+        log.warning("compat: %s was not applied, and torch is as it was. %s", self.patch.name, reason)
+
+    def undo(self) -> None:
+        undo_edits(self._made)
+
+    def state(self) -> tuple[State, str]:
+        if self.failure:
+            return State.FAILED, self.failure
+        if self.waiting_for:
+            return State.PENDING, f"applies when {self.waiting_for[0]} is imported"
+        for edit, made in self._made:
+            if not made.in_force():
+                return State.DISPLACED, f"something else has replaced our edit of {edit.target}"
+        return State.APPLIED, self.patch.summary
+
+    def option_values(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.options) if self.options else {}
+
+    def fingerprint(self) -> str:
+        """Names the code that runs. A pending patch counts as applied: it will be before it matters."""
+        details = [f"{name}={value!r}" for name, value in self.option_values().items()]
+        details += [self.patch.version] * bool(self.patch.version)
+        details += ["displaced"] * (self.state()[0] is State.DISPLACED)
+        return f"{self.patch.name}({','.join(details)})"
+
+
+def has_compiled_functions() -> bool:
+    tracker = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    return any(code() is not None for code in getattr(tracker, "seen", ()))

@@ -1,0 +1,116 @@
+"""What a patch module declares. All of it is frozen data."""
+
+import ast
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from compat._engine.versions import torch_matches
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`target` is `module:qualified.name`. `range` narrows the edit to some of its patch's releases."""
+
+    target: str
+    _: KW_ONLY
+    range: str = ""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.]+:[\w.]+(\.<locals>\.\w+)?", self.target):
+            raise ValueError(f"the target {self.target!r} is not of the form 'package.module:Class.name'")
+        torch_matches(self.range, "0")
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Wrap(Edit):
+    """Send calls of the target to `wrapper(original, ...)`.
+
+    The parameters that the wrapper names after `original` must be the target's own. `in_place` edits the
+    function's code instead of rebinding its name, and so reaches modules that imported it by name. A
+    target such as `module:outer.<locals>.inner` wraps a nested function.
+    """
+
+    wrapper: Callable[..., Any]
+    _: KW_ONLY
+    in_place: bool = False
+
+
+@dataclass(frozen=True)
+class Provide(Edit):
+    """Bind a name that this torch lacks to what `build()` returns."""
+
+    build: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Splice(Edit):
+    """Edit a function's syntax tree with `rewrite(tree, hook_name)`.
+
+    The new code may call `hook` by that name. `rewrite` raises `Mismatch` if it misses its place.
+    """
+
+    rewrite: Callable[[ast.FunctionDef, str], None]
+    hook: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`run()` returns `want` once the fault is mended. With `ranks`, it runs in a gloo group of that size."""
+
+    run: Callable[[], Any]
+    want: Any
+    _: KW_ONLY
+    ranks: int = 0
+    timeout: float = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    name: str
+    summary: str
+    range: str
+    probe: Probe
+    edits: tuple[Edit, ...] = ()
+    upstream: str = ""
+    # For a fault that has no safe edit: how to avoid it. `doctor` reports it without failing.
+    workaround: str = ""
+    # A frozen dataclass. Each wrapper, hook and `build` then gets an instance as its first argument.
+    options: type | None = None
+    changes_compiled_code: bool = False
+    # Part of the compile-cache key, so that a downstream patch can outdate what it compiled before.
+    version: str = ""
+    # Patches without which the fault does not show. They are on in both runs of the probe.
+    probe_needs: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name) or self.name == "all":
+            raise ValueError(f"a patch name is lower_snake_case and not 'all', unlike {self.name!r}")
+        torch_matches(self.range, "0")
+        if not isinstance(self.probe, Probe):
+            raise TypeError(f"the probe of {self.name} must be a compat.Probe, not {self.probe!r}")
+        if not isinstance(self.edits, tuple | list) or not all(
+            isinstance(edit, Wrap | Provide | Splice) for edit in self.edits
+        ):
+            raise TypeError(f"the edits of {self.name} must be a tuple of Wrap, Provide and Splice")
+        if not self.edits and not self.workaround:
+            raise ValueError(f"{self.name} needs edits, or a workaround if there is no safe edit")
+        if self.options is not None and not dataclasses.is_dataclass(self.options):
+            raise TypeError(f"the options of {self.name} must be a dataclass, not {self.options!r}")
+
+    def edits_here(self) -> list[Edit]:
+        return [edit for edit in self.edits if torch_matches(edit.range)]
+
+    def parse_options(self, given: Mapping[str, Any]) -> Any:
+        valid = [field.name for field in dataclasses.fields(self.options)] if self.options else []
+        if unknown := sorted(set(given) - set(valid)):
+            raise ValueError(
+                f"{self.name} has no option {', '.join(unknown)}; its options: {', '.join(valid) or 'none'}"
+            )
+        return self.options(**given) if self.options else None

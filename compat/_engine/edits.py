@@ -1,0 +1,51 @@
+"""Make a patch's edits, all or none."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from compat._engine.declaration import Edit, Provide, Splice, Wrap
+from compat._engine.errors import Mismatch, PatchError
+from compat._engine.rebind import Provided, Wrapped
+from compat._engine.splice import Spliced
+from compat._engine.targets import Slot
+from compat._engine.wrap_source import WrappedSource
+
+
+class MadeEdit(Protocol):
+    def in_force(self) -> bool: ...
+
+    def undo(self) -> None: ...
+
+
+def make_edit(edit: Edit, options: Any = None) -> MadeEdit:
+    def with_options(function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if options is None else functools.partial(function, options)
+
+    target, _, nested = edit.target.partition(".<locals>.")
+    slot = Slot.of(target)
+    if isinstance(edit, Provide):
+        return Provided(slot, with_options(edit.build))
+    if isinstance(edit, Splice):
+        return Spliced(slot, edit.rewrite, edit.hook and with_options(edit.hook))
+    assert isinstance(edit, Wrap)
+    if edit.in_place or nested:
+        return WrappedSource(slot, with_options(edit.wrapper), nested)
+    return Wrapped(slot, with_options(edit.wrapper))
+
+
+def make_edits(edits: Iterable[Edit], options: Any) -> list[tuple[Edit, MadeEdit]]:
+    made: list[tuple[Edit, MadeEdit]] = []
+    for edit in edits:
+        try:
+            made.append((edit, make_edit(edit, options)))
+        except Exception as error:
+            undo_edits(made)
+            cause = error if isinstance(error, Mismatch) else repr(error)
+            raise PatchError(f"{edit.target}: {cause}") from error
+    return made
+
+
+def undo_edits(made: list[tuple[Edit, MadeEdit]]) -> None:
+    while made:
+        made.pop()[1].undo()

@@ -1,0 +1,87 @@
+"""Edits that bind a name: wrapping a function, and providing a missing name."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from compat._engine.errors import Mismatch
+from compat._engine.targets import MISSING, Slot, check_parameters, named_parameters
+
+Function = Callable[..., Any]
+
+
+class _WrappedSlot:
+    """One stand-in serves all our wrappers of a name, so that they can leave in any order."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot, self.before, self.original = slot, slot.own(), slot.function()
+        self.wrappers: list[Wrapped] = []
+        chain = self.original
+
+        # A plain closure, because Dynamo traces past a wrapt proxy.
+        @functools.wraps(self.original)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            return chain(*args, **kwargs)
+
+        def relink() -> None:
+            nonlocal chain
+            chain = functools.reduce(lambda inner, w: _link(w.wrapper, inner), self.wrappers, self.original)
+
+        self.relink = relink
+        kind = type(slot.get())
+        self.bound: Any = stand_in
+        if kind in (staticmethod, classmethod):
+            self.bound = kind(stand_in)
+        elif isinstance(slot.owner, type) and not hasattr(kind, "__get__"):
+            self.bound = staticmethod(stand_in)
+        self.stand_in = stand_in
+        slot.set(self.bound)
+
+    def is_reached(self) -> bool:
+        return any(layer is self.stand_in for layer in self.slot.layers())
+
+
+def _link(wrapper: Function, inner: Function) -> Function:
+    return lambda *args, **kwargs: wrapper(inner, *args, **kwargs)
+
+
+_wrapped_slots: dict[Slot, _WrappedSlot] = {}
+
+
+class Wrapped:
+    def __init__(self, slot: Slot, wrapper: Function) -> None:
+        original = slot.function()
+        if not inspect.isbuiltin(inspect.unwrap(original)):  # a C function shows no signature
+            check_parameters(wrapper, *named_parameters(original))
+        if slot not in _wrapped_slots or not _wrapped_slots[slot].is_reached():
+            _wrapped_slots[slot] = _WrappedSlot(slot)
+        self.wrapper, self.shared = wrapper, _wrapped_slots[slot]
+        self.shared.wrappers.append(self)
+        self.shared.relink()
+
+    def in_force(self) -> bool:
+        return self.shared.is_reached()
+
+    def undo(self) -> None:
+        shared = self.shared
+        shared.wrappers.remove(self)
+        shared.relink()
+        # Beneath another library's wrapper the stand-in stays, and only passes calls on.
+        if not shared.wrappers and shared.slot.own() is shared.bound:
+            shared.slot.set(shared.before)
+
+
+class Provided:
+    def __init__(self, slot: Slot, build: Callable[[], Any]) -> None:
+        if slot.get() is not MISSING:
+            raise Mismatch("the name to be missing", repr(slot.get()))
+        self.slot, self.value = slot, build()
+        slot.set(self.value)
+
+    def in_force(self) -> bool:
+        return any(layer is self.value for layer in self.slot.layers())
+
+    def undo(self) -> None:
+        if self.slot.own() is self.value:
+            self.slot.set(MISSING)

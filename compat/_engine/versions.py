@@ -1,0 +1,69 @@
+"""Our version, the torch releases that we test, and the test that selects patches."""
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+__version__ = "0.1.0"
+
+# The matrix. The nox sessions, the workflows and the support table all come from it.
+TESTED_RELEASES = (
+    "2.6.0",
+    "2.7.1",
+    "2.8.0",
+    "2.9.1",
+    "2.10.0",
+    "2.11.0",
+    "2.12.1",
+    "2.13.0",
+    "2.14.1",
+    "2.15.0",
+    "2.16.0",
+)
+
+
+def installed_torch() -> str:
+    import torch  # not at the top: the noxfile reads this module where there is no torch
+
+    return str(torch.__version__)
+
+
+def release_of(version: str) -> Version:
+    """Drop the nightly, rc and local parts, which would match neither `>=X` nor `<X`."""
+    try:
+        return Version(Version(version.partition("+")[0]).base_version)
+    except InvalidVersion:
+        raise ValueError(f"{version!r} is not a torch version such as 2.14 or 2.9.1") from None
+
+
+def minor_of(version: str) -> tuple[int, int]:
+    release = release_of(version)
+    return release.major, release.minor
+
+
+def torch_matches(specifier: str, version: str | None = None) -> bool:
+    """Whether the installed torch, or `version`, is in a PEP 440 range. Builds count as their release."""
+    try:
+        wanted = SpecifierSet(specifier)
+    except InvalidSpecifier:
+        raise ValueError(f"{specifier!r} is not a version range such as '>=2.9,<2.12'") from None
+    return release_of(installed_torch() if version is None else version) in wanted
+
+
+def is_supported(version: str) -> bool:
+    return minor_of(version) >= minor_of(TESTED_RELEASES[0])
+
+
+def is_tested(version: str) -> bool:
+    return minor_of(version) in map(minor_of, TESTED_RELEASES)
+
+
+def caveat(version: str) -> str:
+    """What a user must know about running on this torch; empty for a tested release."""
+    if not is_supported(version):
+        return f"torch {version} is not supported: the oldest supported release is {TESTED_RELEASES[0]}"
+    if not is_tested(version):
+        return (
+            f"torch {version} is untested: the newest tested release is {TESTED_RELEASES[-1]}. "
+            "Patches apply if their checks pass; `python -m compat doctor` shows whether they hold"
+        )
+    return ""

@@ -1,0 +1,23 @@
+"""Each patch's range is exact on this torch."""
+
+import pytest
+
+from compat._engine import probes, registry, versions
+
+
+@pytest.fixture(scope="module")
+def findings(request):
+    names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    return dict(zip(names, probes.examine([registry.lookup(name) for name in names]), strict=True))
+
+
+@pytest.mark.parametrize("name", list(registry.patches))
+def test_probe_fails_stock_in_range_and_passes_otherwise(name, findings):
+    finding = findings[name]
+    explanation = f"{finding}\n{(finding.patched or finding.stock).traceback}"
+    if registry.is_in_range(finding.patch, versions.installed_torch()):
+        assert finding.verdict == ("holds" if finding.patch.edits else "unpatched"), explanation
+    elif finding.verdict == "cannot run":
+        pytest.skip(finding.stock.detail)
+    else:
+        assert finding.verdict == "out of range", explanation
