@@ -7,6 +7,7 @@ from compat._engine.probes import check_probe
 from compat._engine.registry import applied, apply, apply_all, register, revert, revert_all, status
 from compat._engine.report import PatchStatus, Report, State
 from compat._engine.versions import __version__, torch_matches
+from compat.autograd import compiled_autograd_enabled
 
 __all__ = [
     "CannotProbe",
@@ -25,6 +26,7 @@ __all__ = [
     "apply",
     "apply_all",
     "check_probe",
+    "compiled_autograd_enabled",
     "register",
     "revert",
     "revert_all",
