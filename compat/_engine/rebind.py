@@ -52,7 +52,9 @@ _wrapped_slots: dict[Slot, _WrappedSlot] = {}
 class Wrapped:
     def __init__(self, slot: Slot, wrapper: Function) -> None:
         original = slot.function()
-        if not inspect.isbuiltin(inspect.unwrap(original)):  # a C function shows no signature
+        innermost = inspect.unwrap(original)
+        # A C function shows no signature. The method of a pybind class holds one as `__func__`.
+        if not inspect.isbuiltin(getattr(innermost, "__func__", innermost)):
             check_parameters(wrapper, *named_parameters(original))
         if slot not in _wrapped_slots or not _wrapped_slots[slot].is_reached():
             _wrapped_slots[slot] = _WrappedSlot(slot)
