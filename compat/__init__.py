@@ -4,6 +4,7 @@ from compat import patches as _patches
 from compat._engine.declaration import Patch, Probe, Provide, Splice, Wrap
 from compat._engine.errors import CannotProbe, Mismatch, PatchError
 from compat._engine.probes import check_probe
+from compat._engine.ranks import check_ranks
 from compat._engine.registry import applied, apply, apply_all, register, revert, revert_all, status
 from compat._engine.report import PatchStatus, Report, State
 from compat._engine.versions import __version__, torch_matches
@@ -26,6 +27,7 @@ __all__ = [
     "apply",
     "apply_all",
     "check_probe",
+    "check_ranks",
     "compiled_autograd_enabled",
     "register",
     "revert",

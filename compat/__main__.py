@@ -1,12 +1,20 @@
 """The command line: `python -m compat`, also installed as `torch-compat`."""
 
 import argparse
+import ast
+import contextlib
+import functools
 import importlib
+import importlib.machinery
 import json
+import os
+import re
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 
-from compat._engine import probes, registry, report, versions
+from compat._engine import launch, probes, registry, report, versions
 from compat._engine.errors import PatchError
 
 
@@ -47,6 +55,40 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(bool(failed))
 
 
+def _prepare_run(arguments: argparse.Namespace) -> Callable[[], None]:
+    if not arguments.program:
+        raise ValueError("run needs a script, or -m and a module")
+    target, *rest = arguments.program
+    if not arguments.module and not os.path.exists(target):
+        raise ValueError(f"there is no script {target}")
+    if not arguments.module:
+        _point_out_shadow(os.path.dirname(os.path.abspath(target)))
+    options: dict[str, dict[str, object]] = {}
+    for setting in arguments.settings:
+        if not (parts := re.fullmatch(r"(\w+)\.(\w+)=(.+)", setting)):
+            raise ValueError(f"--set takes PATCH.OPTION=VALUE, not {setting!r}")
+        name, option, value = parts.groups()
+        with contextlib.suppress(ValueError, SyntaxError):  # anything else is a string, such as 120MiB
+            value = ast.literal_eval(value)
+        options.setdefault(name, {})[option] = value
+    for name, values in options.items():
+        registry.apply(name, **values)
+    registry.apply_all(strict=arguments.strict)
+    # The deepspeed launcher puts this first, but it is meant for the script.
+    rest[:0] = [f"--local_rank={arguments.local_rank}"] * (arguments.local_rank is not None)
+    return functools.partial(launch.run, target, rest, as_module=arguments.module, imports=arguments.imports)
+
+
+def _point_out_shadow(folder: str) -> None:
+    found = importlib.machinery.PathFinder.find_spec("compat", [folder])
+    if found and found.origin and Path(found.origin).resolve().parent != Path(__file__).resolve().parent:
+        print(
+            f"torch-compat: {found.origin} shadows torch-compat-shim: in a program started from that folder, "
+            "`import compat` finds only one of the two. Rename it.",
+            file=sys.stderr,
+        )
+
+
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument(
@@ -61,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     reporting.add_argument("--json", action="store_true", help="print JSON")
 
     parser = argparse.ArgumentParser(prog="torch-compat", description="Versioned patches for torch.")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True)
     status = commands.add_parser(
         "status", parents=[reporting], help="show which patches are selected (default)"
@@ -71,21 +114,40 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("names", nargs="*", metavar="NAME", help="default: every selected patch")
     doctor.add_argument("--all", action="store_true", help="also the patches that are not selected")
     doctor.set_defaults(command=_doctor)
+    run = commands.add_parser("run", parents=[shared], help="apply the patches and run a script")
+    run.add_argument(
+        "--set",
+        dest="settings",
+        action="append",
+        default=[],
+        metavar="PATCH.OPTION=VALUE",
+        help="a patch's option",
+    )
+    run.add_argument("--strict", action="store_true", help="stop unless every selected patch is in force")
+    run.add_argument("-m", dest="module", action="store_true", help="the program is a module")
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+    run.set_defaults(command=None)
     return parser
 
 
 def main() -> int:
     words = sys.argv[1:]
-    if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
+    if not words or (words[0].startswith("-") and not words[0].startswith(("-h", "--help", "--local_rank"))):
         words.insert(0, "status")
     arguments = _parser().parse_args(words)
+    _point_out_shadow(os.getcwd())
+    sys.path[0] = os.getcwd()  # as under `python -m`, for --import and run -m
     try:
         for module in arguments.imports:
             importlib.import_module(module)
-        return int(arguments.command(arguments))
+        if arguments.command:
+            return int(arguments.command(arguments))
+        run_program = _prepare_run(arguments)
     except (ValueError, ImportError, PatchError) as error:
         print(f"torch-compat: {error}", file=sys.stderr)
         return 2
+    run_program()  # outside the `try`: the script's errors are its own
+    return 0
 
 
 if __name__ == "__main__":

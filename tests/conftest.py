@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 import tempfile
@@ -16,6 +17,9 @@ import compat  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["DS_ACCELERATOR"] = "cpu"
+
+# pytest adds handlers to loggers that do not propagate, and a handler on this one makes torch dump every graph.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -5,10 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from compat._engine.errors import Mismatch
 from compat._engine.targets import MISSING, Slot, check_parameters, named_parameters
 
 Function = Callable[..., Any]
+
+_COMPILER_MODULES = ("torch._dynamo.", "torch._subclasses.")
 
 
 class _WrappedSlot:
@@ -28,6 +32,9 @@ class _WrappedSlot:
             nonlocal chain
             chain = functools.reduce(lambda inner, w: _link(w.wrapper, inner), self.wrappers, self.original)
 
+        # Compiled autograd calls these with Dynamo watching. It skips torch's frames, but would compile ours.
+        if (getattr(self.original, "__module__", None) or "").startswith(_COMPILER_MODULES):
+            stand_in = torch._disable_dynamo(stand_in)
         self.relink = relink
         kind = type(slot.get())
         self.bound: Any = stand_in
