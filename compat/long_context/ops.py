@@ -1,0 +1,137 @@
+"""What we know about the ops and values of an ATen graph. Whatever is not listed is unknown."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MATMULS = _names("mm addmm bmm baddbmm")
+# Elementwise, though not every release tags them so.
+_ELEMENTWISE = _names(
+    "_to_copy convert_element_type clone copy fma where masked_fill zeros_like ones_like full_like "
+    "gelu gelu_backward silu silu_backward native_dropout_backward"
+)
+REDUCTIONS = _names("sum mean amax amin any var var_mean logsumexp")
+MOVES = _names(
+    "cat constant_pad_nd embedding gather index index_select repeat slice_scatter select_scatter slice_backward "
+    "full zeros ones scalar_tensor iota arange tril triu"
+)
+_NORMALIZATIONS = _names("_softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm")
+
+
+def op_name(node: Node) -> str:
+    """`mm` for any overload of `aten.mm`; empty for whatever is not torch's own op."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
+        return str(target.overloadpacket.__name__)
+    return ""
+
+
+def _tags(node: Node) -> Any:
+    return getattr(node.target, "tags", ())
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_view(node: Node) -> bool:
+    if is_getitem(node):
+        return is_view(node.all_input_nodes[0])
+    name = op_name(node)
+    return name == "_unsafe_view" or (bool(name) and getattr(node.target, "is_view", False))
+
+
+def base_of(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_elementwise(node: Node) -> bool:
+    name = op_name(node)
+    if not name or is_mutation(node) or torch.Tag.nondeterministic_seeded in _tags(node):
+        return False
+    return name in _ELEMENTWISE or torch.Tag.pointwise in _tags(node)
+
+
+def is_pure(node: Node) -> bool:
+    """Known to give the same result each time, with no other effect."""
+    name = op_name(node)
+    return (
+        is_elementwise(node)
+        or is_view(node)
+        or any(name in names for names in (MATMULS, REDUCTIONS, MOVES, _NORMALIZATIONS))
+    )
+
+
+def is_attention(node: Node) -> bool:
+    """Forward or backward, torch's own or, going by its name, a custom one."""
+    if not isinstance(node.target, torch._ops.OperatorBase):
+        return False
+    name = str(node.target).lower()
+    return "attention" in name or "attn" in name
+
+
+def argument(node: Node, name: str, default: Any = None) -> Any:
+    """An op's argument by its name in the schema."""
+    for position, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if parameter.name == name:
+            if position < len(node.args):
+                return node.args[position]
+            return node.kwargs.get(name, parameter.default_value)
+    return default
+
+
+def operands(node: Node) -> list[Node]:
+    """The input nodes in the order of the arguments, repeats included."""
+    found: list[Node] = []
+    torch.fx.node.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def tensors(node: Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def hint(size: Any) -> int:
+    """The size in the call being compiled, read without a guard; 0 if it depends on data."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
+
+
+def shape(node: Node) -> tuple[int, ...]:
+    """Of the node's first tensor."""
+    return next((tuple(map(hint, tensor.shape)) for tensor in tensors(node)), ())
+
+
+def nbytes(node: Node) -> int:
+    return sum(math.prod(map(hint, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors(node))
+
+
+def is_float(node: Node) -> bool:
+    return any(tensor.is_floating_point() for tensor in tensors(node))
+
+
+def is_symbolic(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt) or any(
+        isinstance(size, torch.SymInt) for tensor in tensors(node) for size in tensor.shape
+    )
+
+
+def is_tangent(node: Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)

@@ -1,0 +1,60 @@
+"""Which forward values may be recomputed on a long sequence, and which are saved."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from compat.long_context import ops
+from compat.long_context.anchors import find_anchors, streams_around_attention
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How much to recompute, as shares of the graph counted from its start. All zero is stock."""
+
+    layers: float = 0
+    attention: float = 0
+
+
+def can_recompute_attention(node: Node) -> bool:
+    """Torch's own kernels are pure unless they draw a dropout mask."""
+    return bool(ops.op_name(node)) and ops.argument(node, "dropout_p", default=1) == 0
+
+
+def _readers_of_mutated_inputs(forward: Sequence[Node]) -> set[Node]:
+    """Run again in the backward, these would read what the forward has since overwritten."""
+    graph = forward[0].graph
+    mutated = {ops.base_of(node.all_input_nodes[0]) for node in graph.nodes if ops.is_mutation(node)}
+    return {
+        node for node in forward if any(ops.base_of(source) in mutated for source in node.all_input_nodes)
+    }
+
+
+def decide(forward: Sequence[Node], recipe: Recipe) -> dict[Node, bool]:
+    """Whether to ban each node from recomputation. Nodes left out are torch's to judge."""
+    anchors = find_anchors(forward)
+    saved = anchors | _readers_of_mutated_inputs(forward)
+    # With nothing saved around it, a recomputed attention would pull in every block before it.
+    attention = [
+        node
+        for index, (node, stream) in enumerate(streams_around_attention(forward).items())
+        if can_recompute_attention(node) and (stream or index == 0)
+    ]
+    recomputed_attention = set(attention[: math.ceil(len(attention) * recipe.attention)])
+    # The last blocks are the first to be freed, so they are the ones to leave as they are.
+    ends = [index for index, node in enumerate(forward) if node in anchors]
+    end = len(forward) if recipe.layers == 1 or not ends else ends[int((len(ends) - 1) * recipe.layers)] + 1
+
+    bans: dict[Node, bool] = {}
+    for node in forward[:end]:
+        if node.op != "call_function" or ops.is_getitem(node) or not ops.tensors(node):
+            continue
+        if "recompute" in node.meta:  # the user's checkpoint region or save policy
+            continue
+        if node in saved or not (ops.is_pure(node) or node in recomputed_attention):
+            bans[node] = True
+        elif ops.op_name(node) not in ops.REDUCTIONS:  # small, so torch's reasons to save them stand
+            bans[node] = False
+    return bans

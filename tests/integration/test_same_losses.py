@@ -1,0 +1,78 @@
+"""Real jobs train to the same losses with and without `apply_all()`."""
+
+import pytest
+import torch
+from support.ranks import rank_device, run_ranks
+
+import compat
+
+transformers = pytest.importorskip("transformers")
+
+
+def train_zero3(patched):
+    import deepspeed
+
+    if patched:
+        compat.apply_all(strict=True)
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config)
+    engine, *_ = deepspeed.initialize(
+        model=model,
+        optimizer=torch.optim.Adam(model.parameters(), lr=0.01),
+        config={
+            "train_micro_batch_size_per_gpu": 2,
+            "zero_optimization": {
+                "stage": 3,
+                "stage3_param_persistence_threshold": 20,
+                "reduce_bucket_size": 10**5,
+            },
+        },
+    )
+    engine.compile(backend="aot_eager")
+    torch.manual_seed(torch.distributed.get_rank())
+    ids, losses = torch.randint(64, (2, 8), device=rank_device()), []
+    for _ in range(4):
+        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+    return losses
+
+
+def test_stock_engine_compile_on_zero3():
+    pytest.importorskip("deepspeed")
+    stock, patched = run_ranks(train_zero3, False), run_ranks(train_zero3, True)
+    assert stock[0][-1] < stock[0][0]
+    torch.testing.assert_close(patched, stock, rtol=1e-6, atol=0)
+
+
+def train_gpt2_with_dropout(device):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=64, n_embd=16, n_layer=2, n_head=2, n_positions=32, resid_pdrop=0.3
+    )
+    model = transformers.GPT2LMHeadModel(config).to(device).train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    compiled, ids, losses = torch.compile(model), torch.randint(64, (2, 32), device=device), []
+    for _ in range(4):
+        loss = compiled(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def test_hugging_face_model_with_dropout_under_inductor(device):
+    from compat.long_context import plans
+
+    stock = train_gpt2_with_dropout(device)
+    compat.apply_all(strict=True)
+    compat.apply("min_cut", min_sequence=32)
+    patched = train_gpt2_with_dropout(device)
+    assert plans()[-1].extra_flops > 0
+    assert stock[-1] < stock[0]
+    torch.testing.assert_close(patched, stock, rtol=1e-5, atol=0)

@@ -1,0 +1,119 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support.compiling import Partitioned, error_against_eager, gradients, relative_error
+from support.decoders import Shape, build, shapes
+from support.processes import script
+
+import compat
+from compat.long_context import ops, plans
+
+
+def chunk(tokens=4, **options):
+    compat.apply("min_cut", min_sequence=8, chunk_tokens=tokens, **options)
+
+
+@settings(max_examples=6)
+@given(shapes, st.sampled_from([None, 4, 5]), st.booleans(), st.booleans())
+@example(Shape(batch=3, sequence=17, kv_heads=1, parallel=True, tied=True, dropout=0.25), 4, True, True)
+@example(Shape(batch=16, hidden=16, vocabulary=16, layer_norm=True, layers=1), 5, False, False)
+def test_random_models_get_eagers_gradients(device, shape, tokens, recompute_attention, decompose):
+    chunk(tokens, recompute_attention=recompute_attention)
+    model, inputs = build(shape, device)
+    assert error_against_eager(Partitioned(model, decompose=decompose), model, inputs) <= 1e-5
+    assert plans()[-1].chunk_tokens == tokens
+    assert plans()[-1].extra_flops > 0
+
+
+def test_every_matmul_is_chunked_when_all_sizes_equal_the_sequence(device):
+    chunk()
+    model, inputs = build(Shape(batch=2, sequence=16, hidden=16, vocabulary=16), device)
+    compiled = Partitioned(model)
+    assert error_against_eager(compiled, model, inputs) <= 1e-5
+    outside = [node for module in (compiled.forward, compiled.backward) for node in module.graph.nodes]
+    assert not [node for node in outside if ops.op_name(node) in ops.MATMULS]
+    assert sum("chunk_loop" in str(node.target) for node in compiled.forward.graph.nodes) == 3
+
+
+def test_autocast(device):
+    model, inputs = build(Shape(batch=2, layers=1), device)
+
+    def loss(*inputs):
+        with torch.autocast(device.type, torch.bfloat16):
+            return model(*inputs)
+
+    exact = gradients(model, inputs, model.parameters())
+    eager = gradients(loss, inputs, model.parameters())
+    chunk()
+    chunked = gradients(Partitioned(loss), inputs, model.parameters())
+    assert plans()[-1].chunk_tokens == 4
+    assert relative_error(chunked, exact) <= 2 * relative_error(eager, exact)
+
+
+def test_half_precision_weight_gradients_accumulate_in_fp32(device):
+    chunk(1)
+    layer = torch.nn.Linear(2, 2).to(device, torch.bfloat16)
+    # A bf16 total would stop growing at 256.
+    ones = torch.ones(1, 512, 2, device=device, dtype=torch.bfloat16)
+    Partitioned(lambda x: (layer(x) * x).float().sum())(ones).backward()
+    assert plans()[-1].chunk_tokens == 1
+    assert [p.grad.unique().tolist() for p in layer.parameters()] == [[512], [512]]
+
+
+def test_dynamic_shapes_fall_back_and_say_why(device, caplog):
+    chunk()
+    model, inputs = build(Shape(layers=1), device)
+    assert error_against_eager(Partitioned(model, dynamic=True), model, inputs) <= 1e-5
+    assert (plans()[-1].strategy, plans()[-1].chunk_tokens) == ("recompute", None)
+    assert "not chunked: the graph has dynamic shapes" in caplog.text
+
+
+def test_a_mutated_buffer_and_returned_activations(device):
+    chunk()
+    layer = torch.nn.Linear(4, 4).to(device)
+    x = torch.randn(2, 16, 4, device=device)
+
+    def step(x, total):
+        hidden = layer(F.silu(layer(x) + total))
+        total.add_(hidden.detach().sum((0, 1)))
+        return hidden.square().mean(), hidden.transpose(0, 1)
+
+    results = []
+    for function in (Partitioned(step), step):
+        total = torch.ones(4, device=device)
+        loss, hidden = function(x, total)
+        results.append([total, hidden, hidden.stride(), *torch.autograd.grad(loss, list(layer.parameters()))])
+    assert plans()[-1].chunk_tokens == 4
+    torch.testing.assert_close(*results)
+
+
+TRAIN = """
+    import json, sys, torch, compat
+    sys.path[:0] = {paths!r}
+    from peak import peak_bytes
+    from support.compiling import error_against_eager
+    from support.decoders import Shape, build
+    from torch._dynamo.utils import counters
+
+    compat.apply("min_cut", min_sequence=8, chunk_tokens=32)
+    device = torch.device({device!r})
+    model, inputs = build(Shape(batch=2, sequence=256, vocabulary=512, layers=1), device)
+    compiled = torch.compile(model)
+    error = error_against_eager(compiled, model, inputs)
+    peak = peak_bytes(lambda: compiled(*inputs).backward(), device)
+    print(json.dumps([error, peak, counters["inductor"]["fxgraph_cache_miss"]]))
+"""
+
+
+def test_a_second_process_on_a_warm_cache(device, tmp_path, pytestconfig):
+    source = TRAIN.format(paths=list(map(str, pytestconfig.getini("pythonpath"))), device=device.type)
+    cold, warm = (json.loads(script(source, tmp_path).stdout) for _ in range(2))
+    logits_bytes = 2 * 256 * 512 * 4
+    assert cold[0] <= 1e-5
+    assert cold[1] < logits_bytes
+    assert cold[2] > 0
+    assert warm == [pytest.approx(cold[0], abs=1e-6), cold[1], 0]
