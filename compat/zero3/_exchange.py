@@ -1,0 +1,159 @@
+"""Decides what this rank wishes for: which weights to prefetch, and when to reduce gradients."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from compat.zero3._agreement import Agreement, Round
+from compat.zero3._buckets import Gather, Reduction, as_rows, split_into_buckets
+from compat.zero3._ledger import Ledger
+from compat.zero3._weight import Weight
+
+BACKWARD = "backward"
+
+# DeepSpeed's default limits exceed a small model, which would then be gathered whole.
+_LARGEST_SHARE_OF_MODEL = 1 / 4
+
+
+class Exchange:
+    def __init__(self, engine: Any, weights: list[Weight], ledger: Ledger) -> None:
+        self._weights, self._ledger, self._optimizer = weights, ledger, engine.optimizer
+        self._group = weights[0].param.ds_process_group
+        self._world = dist.get_world_size(self._group)
+        groups = getattr(engine.optimizer, "fp16_groups", ())
+        self._optimized = {param.ds_id for group in groups for param in group}
+
+        share = int(sum(weight.numel for weight in weights) * _LARGEST_SHARE_OF_MODEL)
+        self._prefetch_numel = min(engine.zero_prefetch_bucket_size(), share)
+        self._live_numel = engine.zero_max_live_parameters()
+        # Halved: one bucket is in flight while the next is used or filled.
+        self._gather_numel = min(self._prefetch_numel, self._live_numel) // 2
+        self._reduce_numel = min(engine.zero_reduce_bucket_size(), share) // 2
+
+        self._orders: dict[Hashable, list[Weight]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget an unfinished pass. It does not communicate: the failure may be another rank's."""
+        self._agreement = Agreement(len(self._weights), self._group, self._weights[0].device, self._run)
+        self._window: set[Weight] = set()
+        self._fetched: dict[Weight, Gather] = {}
+        self._gradients: dict[Weight, torch.Tensor] = {}
+        self._gradient_numel = 0
+        self._reduction: Reduction | None = None
+
+    def begin(self, kind: Hashable) -> None:
+        self._kind = kind
+        guess = self._weights[::-1] if kind == BACKWARD else self._weights
+        self._expected = self._orders.get(kind, guess)
+        self._position = 0
+        self._order: list[Weight] = []
+        self._agreement.begin(kind)
+
+    def finish(self, may_be_alone: bool) -> None:
+        """End the pass. `may_be_alone` says that other ranks need not be in one."""
+        self._move_window(set())
+        self._reduce_gradients()
+        if self._agreement.has_communicated or not may_be_alone:
+            self._agreement.finish()
+            self._orders[self._kind] = self._order
+        self._hand_over()
+
+    def gather(self, weight: Weight) -> torch.Tensor:
+        self._order.append(weight)
+        upcoming, is_last = self._upcoming(weight)
+        self._move_window({weight, *upcoming})
+        missing = [other for other in self._window if other not in self._fetched]
+        worthwhile = is_last or sum(other.numel for other in missing) >= self._gather_numel
+        if missing and (worthwhile or weight not in self._fetched):
+            self._agreement.obtain(Round(gathers=frozenset(other.index for other in missing)))
+        again = weight in upcoming
+        return (self._fetched[weight] if again else self._fetched.pop(weight)).take(weight, again)
+
+    def reduce(self, weight: Weight, grad: torch.Tensor) -> None:
+        if weight.param.ds_id not in self._optimized:
+            return
+        if self._gradient_numel + weight.numel > self._reduce_numel:
+            self._reduce_gradients()
+        rows = as_rows(weight, grad, self._reduce_dtype(weight), self._world)
+        if weight in self._gradients:
+            self._gradients[weight] += rows
+        else:
+            self._gradients[weight] = rows
+            self._gradient_numel += weight.numel
+        del rows
+        if self._gradient_numel >= self._reduce_numel:
+            self._reduce_gradients()
+
+    def _upcoming(self, weight: Weight) -> tuple[set[Weight], bool]:
+        """What followed this weight in the last such pass, up to the limits; and whether that is all."""
+        expected = self._expected
+        for start in (self._position, 0):
+            try:
+                self._position = expected.index(weight, start) + 1
+                break
+            except ValueError:
+                continue
+        upcoming: set[Weight] = set()
+        numel = 0
+        for position in range(self._position, len(expected)):
+            other = expected[position]
+            if other in upcoming or other.resident:
+                continue
+            # Like DeepSpeed's, the prefetch may end part-way through a weight; the live limit may not.
+            if numel >= self._prefetch_numel or weight.numel + numel + other.numel > self._live_numel:
+                return upcoming, False
+            upcoming.add(other)
+            numel += other.numel
+        return upcoming, True
+
+    def _move_window(self, window: set[Weight]) -> None:
+        self._window = window
+        for weight in [weight for weight in self._fetched if weight not in window]:
+            self._fetched.pop(weight).wait()
+
+    def _reduce_gradients(self) -> None:
+        if self._gradients:
+            self._agreement.obtain(Round(reductions=frozenset(weight.index for weight in self._gradients)))
+
+    def _run(self, agreed: Round) -> None:
+        # Soonest needed first, as far as all ranks can tell without talking.
+        wanted = [self._weights[index] for index in sorted(agreed.gathers, reverse=self._kind == BACKWARD)]
+        for members, dtype in split_into_buckets(wanted, _gather_dtype, self._prefetch_numel):
+            gather = Gather(members, dtype, self._group, self._ledger)
+            mine = [weight for weight in members if weight in self._window and weight not in self._fetched]
+            self._fetched.update(dict.fromkeys(mine, gather))
+            if not mine:
+                gather.wait()
+
+        ready = [self._weights[index] for index in sorted(agreed.reductions)]
+        for members, dtype in split_into_buckets(ready, self._reduce_dtype, self._reduce_numel):
+            self._hand_over()
+            rows = [self._take_gradient(weight, dtype) for weight in members]
+            self._reduction = Reduction(members, rows, self._group)
+
+    def _take_gradient(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        if weight not in self._gradients:  # if it comes later it is reduced then, and the two add up
+            return torch.zeros(self._world, weight.shard_numel, dtype=dtype, device=weight.device)
+        self._gradient_numel -= weight.numel
+        return self._gradients.pop(weight)
+
+    def _hand_over(self) -> None:
+        reduction, self._reduction = self._reduction, None
+        if reduction is not None:
+            params = [weight.param for weight in reduction.weights]
+            # DeepSpeed clears `.grad` here, but a direct use of a resident parameter may still be in it.
+            direct = [param.grad for param in params]
+            self._optimizer.partition_grads(params, reduction.shard_gradients())
+            for param, grad in zip(params, direct, strict=True):
+                if grad is not None:
+                    param.grad = grad
+
+    def _reduce_dtype(self, weight: Weight) -> torch.dtype:
+        return getattr(weight.param, "comm_dtype", None) or self._optimizer.get_param_comm_dtype(weight.param)
+
+
+def _gather_dtype(weight: Weight) -> torch.dtype:
+    return getattr(weight.param, "comm_dtype", weight.dtype)

@@ -1,0 +1,58 @@
+"""The two operators in a compiled graph. They ask the runtime, which decides when to communicate.
+
+Functional collectives would fix the order of communication inside each rank's own graph.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compat.zero3._weight import Weight
+
+_library = torch.library.Library("compat_zero3", "DEF")
+_library.define("gather(Tensor anchor, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
+_library.define("reduce(Tensor grad, Tensor anchor, int use) -> Tensor")
+gather = torch.ops.compat_zero3.gather.default
+reduce = torch.ops.compat_zero3.reduce.default
+
+# Two uses of a weight can get the very same gradient. Unnumbered, they would be merged into one.
+_uses = itertools.count()
+
+
+def _gather(anchor: torch.Tensor, *_: object) -> torch.Tensor:
+    weight = Weight.of(anchor)
+    # Inductor writes into buffers that it has finished with, so it never gets DeepSpeed's own.
+    return weight.param.data.clone() if weight.resident else weight.runtime.gather(weight)
+
+
+def _gather_fake(
+    anchor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _reduce(grad: torch.Tensor, anchor: torch.Tensor, use: int) -> torch.Tensor:
+    weight = Weight.of(anchor)
+    weight.runtime.reduce(weight, grad)
+    return torch.zeros_like(anchor)
+
+
+def _reduce_fake(grad: torch.Tensor, anchor: torch.Tensor, use: int) -> torch.Tensor:
+    return torch.empty_like(anchor)
+
+
+def _save_anchor(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.anchor = inputs[0]
+
+
+def _gather_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return reduce(grad, ctx.anchor.detach(), next(_uses)), None, None, None
+
+
+_library.impl("gather", _gather, "CompositeExplicitAutograd")
+_library.impl("reduce", _reduce, "CompositeExplicitAutograd")
+torch.library.register_fake(gather, _gather_fake, lib=_library)
+torch.library.register_fake(reduce, _reduce_fake, lib=_library)
+torch.library.register_autograd(gather, _gather_backward, setup_context=_save_anchor, lib=_library)

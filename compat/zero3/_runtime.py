@@ -1,0 +1,170 @@
+"""One engine's state: installs itself, and opens and closes each forward and backward pass."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from compat.zero3._exchange import BACKWARD, Exchange
+from compat.zero3._fallback import Fallback
+from compat.zero3._hooks import ZeroHooks
+from compat.zero3._ledger import Ledger
+from compat.zero3._modules import GatheringModules
+from compat.zero3._refusals import check_autograd, partitioned_parameters, unsupported
+from compat.zero3._weight import Weight
+
+_ABSENT = object()
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _override(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
+    """Shadow an attribute on one instance until `undo` is closed."""
+    attributes = vars(owner)
+    before = attributes.get(name, _ABSENT)
+    attributes[name] = value
+    if before is _ABSENT:
+        undo.callback(attributes.pop, name, None)
+    else:
+        undo.callback(attributes.__setitem__, name, before)
+
+
+class Runtime:
+    def __init__(self, engine: Any, compiler: Callable[[Any], Any]) -> None:
+        self._engine, self._root = engine, engine.module
+        self._compile = functools.lru_cache(maxsize=1)(compiler)
+        self._compile(self._root.forward)  # torch rejects bad arguments here, before anything is changed
+        params = partitioned_parameters(self._root)
+        self._weights = [Weight(param, index, self) for index, param in enumerate(params)]
+        self.ledger = Ledger()
+        self.fallback = Fallback(self.ledger)
+        self._exchange = Exchange(engine, self._weights, self.ledger)
+        self._modules = GatheringModules(self._root, self._weights)
+        self._hooks = ZeroHooks(engine.optimizer)
+        # Users call submodules directly too, and PEFT's `generate` never calls the root.
+        self._entrances = [module for module in self._root.modules() if partitioned_parameters(module)]
+        self._installation: contextlib.ExitStack | None = None
+        self._pass: contextlib.ExitStack | None = None
+        self._kind: Hashable = None
+
+    def install(self) -> None:
+        undo = self._installation = contextlib.ExitStack()
+        self._hooks.suspend()
+        undo.callback(self._hooks.restore)
+        for position, module in enumerate(self._entrances):
+            # Unlike `forward`, this attribute encloses the hooks and is left out of copies and pickles.
+            _override(undo, module, "_compiled_call_impl", functools.partial(self._call, module, position))
+        undo.callback(self._root.register_forward_pre_hook(self._disarm).remove)
+        _override(undo, self._engine, "compile", _refuse_second_compile)
+        optimizer = self._engine.optimizer
+        if hasattr(optimizer, "backward_prologue"):
+            prologue = functools.partial(self._backward_prologue, optimizer.backward_prologue)
+            _override(undo, optimizer, "backward_prologue", prologue)
+
+    def uninstall(self) -> None:
+        self._abandon_failed_backward()
+        if self._pass is not None:
+            raise RuntimeError("cannot remove compat.zero3 during the engine's forward or backward")
+        if self._installation is not None:
+            self._installation.close()
+            self._installation = None
+
+    def gather(self, weight: Weight) -> torch.Tensor:
+        if self._pass is None:
+            with self._inside_pass(None):
+                return self._exchange.gather(weight)
+        return self._exchange.gather(weight)
+
+    def reduce(self, weight: Weight, grad: torch.Tensor) -> None:
+        if weight.accumulates():
+            self._begin_backward()
+            self._exchange.reduce(weight, grad.detach())
+
+    @torch.compiler.disable
+    def _call(self, module: torch.nn.Module, position: int, /, *args: Any, **kwargs: Any) -> Any:
+        with self._inside_pass(position):
+            return module._call_impl(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _disarm(self, *_: object) -> None:
+        self._modules.disarm()
+
+    def _backward_prologue(self, original: Callable[[], None]) -> None:
+        # DeepSpeed queues its epilogue next, so ours has delivered the gradients by then.
+        self._begin_backward()
+        original()
+
+    @contextlib.contextmanager
+    def _inside_pass(self, kind: Hashable) -> Iterator[None]:
+        if _in_backward():
+            self._begin_backward()
+        if self._pass is not None:
+            yield
+            return
+        opened = self._open(kind)
+        try:
+            self._gather_persistent()
+            # With everything gathered, as for `generate` under GatheredParameters, ranks go their own ways.
+            may_be_alone = all(weight.resident for weight in self._weights)
+            self.ledger.note_forward()
+            with self.fallback.forward():
+                yield
+            self._finish(opened, may_be_alone)
+        finally:
+            self._abandon(opened)
+
+    def _begin_backward(self) -> None:
+        if self._pass is not None:
+            return
+        opened = self._open(BACKWARD)
+        finish = functools.partial(self._finish, opened, False)
+        # When backward raises, autograd drops its callbacks without calling them.
+        weakref.finalize(finish, self._abandon, opened)
+        torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    def _open(self, kind: Hashable) -> contextlib.ExitStack:
+        if self._installation is None:
+            raise RuntimeError("this backward belongs to a forward that ran before handle.remove()")
+        check_autograd()
+        self._hooks.suspend()
+        with contextlib.ExitStack() as undo:
+            _override(undo, self._root, "forward", self._compile(self._root.forward))
+            for module in self._entrances:
+                _override(undo, module, "_compiled_call_impl", None)
+            undo.callback(self._modules.switch_off)
+            self._modules.switch_on()
+            self._exchange.begin(kind)
+            self._pass, self._kind = undo.pop_all(), kind
+        return self._pass
+
+    def _finish(self, opened: contextlib.ExitStack, may_be_alone: bool) -> None:
+        with torch.no_grad():
+            self._exchange.finish(may_be_alone)
+        self._pass = None
+        opened.close()
+
+    def _abandon(self, opened: contextlib.ExitStack) -> None:
+        if self._pass is opened:
+            self._pass = None
+            self._exchange.reset()
+            opened.close()
+
+    def _abandon_failed_backward(self) -> None:
+        if self._pass is not None and self._kind == BACKWARD and not _in_backward():
+            self._abandon(self._pass)
+
+    def _gather_persistent(self) -> None:
+        """DeepSpeed does this after each step, but not before the first or after a skipped one."""
+        absent = [weight.param for weight in self._weights if weight.param.ds_persist and not weight.resident]
+        if absent:
+            with torch.inference_mode(False), torch.no_grad():
+                absent[0].all_gather(absent)
+
+
+def _refuse_second_compile(*args: object, **kwargs: object) -> None:
+    raise unsupported("engine.compile() on an engine that it has compiled: remove the handle first")
