@@ -34,7 +34,7 @@ class _WrappedSlot:
 
         # Compiled autograd calls these with Dynamo watching. It skips torch's frames, but would compile ours.
         if (getattr(self.original, "__module__", None) or "").startswith(_COMPILER_MODULES):
-            stand_in = torch._disable_dynamo(stand_in)
+            stand_in = torch._disable_dynamo(stand_in)  # type: ignore[assignment]
         self.relink = relink
         kind = type(slot.get())
         self.bound: Any = stand_in
