@@ -1,0 +1,61 @@
+"""Find the random numbers that a backward graph would draw a second time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+# Arguments that switch an op's randomness off when they are 0 or False.
+_SWITCHES = ("dropout_p", "dropout", "train", "training")
+
+
+def _argument(node: fx.Node, name: str) -> Any:
+    """The value of an operator's argument, or None if it has no such argument."""
+    for position, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if argument.name == name:
+            given = node.args[position] if position < len(node.args) else argument.default_value
+            return node.kwargs.get(name, given)
+    return None
+
+
+def is_seeded(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _may_draw(op: Any) -> bool:
+    # Attention kernels from other libraries take `dropout_p`, but seldom carry the tag.
+    return isinstance(op, torch._ops.OpOverload) and (
+        is_seeded(op) or any(argument.name == "dropout_p" for argument in op._schema.arguments)
+    )
+
+
+def _subgraph_nodes(node: fx.Node) -> Iterator[fx.Node]:
+    for source in node.all_input_nodes:
+        if source.op == "get_attr":
+            attribute = getattr(node.graph.owning_module, str(source.target), None)
+            if isinstance(attribute, fx.GraphModule):
+                yield from attribute.graph.nodes
+
+
+def draws_random_numbers(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return any(map(_may_draw, node.args)) or any(map(draws_random_numbers, _subgraph_nodes(node)))
+    return _may_draw(node.target) and not any(_argument(node, name) == 0 for name in _SWITCHES)
+
+
+def ancestors(roots: Iterable[fx.Node], stop_at: Iterable[fx.Node] = ()) -> set[fx.Node]:
+    """The nodes that must run to compute `roots`, when the values of `stop_at` are at hand."""
+    known, found, waiting = set(stop_at), set(), list(roots)
+    while waiting:
+        if (node := waiting.pop()) not in found and node not in known:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def results_to_save(node: fx.Node, needed: set[fx.Node]) -> list[fx.Node]:
+    """A tuple cannot be saved, so for an op with several results these are the needed ones."""
+    if isinstance(node.meta.get("val"), tuple | list):
+        return [result for user in node.users if user in needed for result in results_to_save(user, needed)]
+    return [node]
