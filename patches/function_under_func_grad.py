@@ -1,0 +1,126 @@
+"""Under `torch.compile(torch.func.grad(f))`, the backward of an `autograd.Function` is silently ignored.
+
+Dynamo does not notice that the transform made its input require grad. It inlines the Function's forward, and
+the transform differentiates that. Where this would happen we put the call into the graph whole, as
+`allow_in_graph` does, and AOTAutograd traces it by eager's rules. A graph break would not do: after one
+inside `torch.func.vjp`, the compiled pullback returns zeros.
+
+Dynamo cannot guard what a whole call reads. A Function that reads Python state is left alone, with a warning.
+"""
+
+import dis
+import inspect
+import logging
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from compat._engine.declaration import Patch, Probe, Wrap
+
+log = logging.getLogger("compat")
+
+
+def _is_tracked_by_transform(tensor: Any) -> bool:
+    functorch = torch._C._functorch
+    while isinstance(tensor, torch.Tensor) and functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad:
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
+def _would_lose_backward(arguments: Any) -> bool:
+    from torch._dynamo.variables import TensorVariable, VariableTracker
+
+    if not (torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()):
+        return False
+    variables: list[Any] = []
+    VariableTracker.visit(variables.append, arguments)
+    tensors = [variable for variable in variables if isinstance(variable, TensorVariable)]
+    return all(tensor.requires_grad is False for tensor in tensors) and any(
+        _is_tracked_by_transform(tensor.as_proxy().node.meta.get("example_value")) for tensor in tensors
+    )
+
+
+def _reads_only_arguments(function: Any, seen: set[Any]) -> bool:
+    """Whether all that it names outside itself is torch, math, or a function of which the same is true."""
+    home = function.__name__ if isinstance(function, ModuleType) else getattr(function, "__module__", None)
+    if isinstance(function, ModuleType | FunctionType) and str(home).partition(".")[0] in ("torch", "math"):
+        return True
+    if not isinstance(function, FunctionType):
+        return False
+    if function in seen:
+        return True
+    seen.add(function)
+    named = [*inspect.getclosurevars(function).nonlocals.values(), *_globals_read(function)]
+    return all(_reads_only_arguments(value, seen) for value in named)
+
+
+def _globals_read(function: FunctionType) -> list[Any]:
+    codes, names = [function.__code__], set()
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        names |= {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return [function.__globals__[name] for name in names if name in function.__globals__]
+
+
+def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.utils import proxy_args_kwargs
+    from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+    from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
+
+    if not _would_lose_backward((args, kwargs)):
+        return original(self, tx, args, kwargs)
+    methods = (self.fn_cls.forward, self.fn_cls.setup_context, self.fn_cls.backward)
+    plain = (TensorVariable, SymNodeVariable, ConstantVariable)
+    if all(_reads_only_arguments(method, set()) for method in methods) and all(
+        isinstance(argument.realize(), plain) for argument in (*args, *kwargs.values())
+    ):
+        if self.source:
+            install_guard(self.source.make_guard(GuardBuilder.ID_MATCH))
+        apply = produce_trampoline_autograd_apply(self.fn_cls)
+        return wrap_fx_proxy(
+            tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
+        )
+    log.warning(
+        "compat: this torch ignores %s.backward under a compiled torch.func transform, so the gradient may "
+        "be wrong. function_under_func_grad mends only a Function that takes tensors and constants and "
+        "reads no other Python state. Make it one, or pass the class to torch.compiler.allow_in_graph, or "
+        "use torch 2.15 or later",
+        self.fn_cls.__name__,
+    )
+    return original(self, tx, args, kwargs)
+
+
+class _StraightThroughRound(torch.autograd.Function):
+    @staticmethod
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """The backward needs nothing, but transforms insist on this method."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def _probe() -> torch.Tensor:
+    gradient = torch.func.grad(lambda x: _StraightThroughRound.apply(x).sum())
+    return torch.compile(gradient, backend="aot_eager")(torch.tensor([0.3, 1.6]))
+
+
+PATCH = Patch(
+    name="function_under_func_grad",
+    summary="Compiled torch.func.grad ignores the backward of an autograd.Function",
+    range=">=2.6,<2.15",
+    upstream="https://github.com/pytorch/pytorch/issues/193279",
+    edits=(Wrap("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply", _keep_custom_backward),),
+    probe=Probe(_probe, [1.0, 1.0]),
+    changes_compiled_code=True,
+)
