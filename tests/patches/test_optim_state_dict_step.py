@@ -1,0 +1,132 @@
+import copy
+import functools
+import logging
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import optim
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+import compat
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+class CountsInItsGroup(optim.Optimizer):
+    """Like the fused optimizers of other libraries, and with a state that does not start at zero."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            for parameter in group["params"]:
+                scale = self.state[parameter].setdefault("scale", torch.ones_like(parameter))
+                scale.mul_(0.5).add_(parameter.grad.abs())
+                parameter -= group["lr"] * parameter.grad / scale / group["step"]
+
+
+def with_decay(kind, **options):
+    return functools.partial(kind, weight_decay=0.1, **options)
+
+
+OPTIMIZERS = {
+    **{
+        name: with_decay(getattr(optim, name))
+        for name in ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta", "Adagrad", "Adafactor", "ASGD")
+    },
+    "amsgrad": with_decay(optim.Adam, amsgrad=True, foreach=True),
+    "fused": with_decay(optim.AdamW, fused=True),
+    "RMSprop": with_decay(optim.RMSprop, momentum=0.9, centered=True),
+    "Rprop": optim.Rprop,
+    "SGD": with_decay(optim.SGD, momentum=0.9),
+    "dampened SGD": with_decay(optim.SGD, momentum=0.9, dampening=0.5),
+    "not torch's": CountsInItsGroup,
+}
+every_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS.values(), ids=OPTIMIZERS)
+
+
+@pytest.fixture
+def fresh(device):
+    compat.apply("optim_state_dict_step", strict=True)
+
+    def build(kind):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 2, device=device)
+        return model, kind(model.parameters(), lr=0.1)
+
+    return build
+
+
+def train(model, optimizer, steps=3):
+    for _ in range(steps):
+        model(torch.ones_like(model.weight)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+@every_optimizer
+def test_reading_changes_no_update(kind, fresh):
+    model, optimizer = fresh(kind)
+    for _ in range(2):
+        assert get_optimizer_state_dict(model, optimizer)["state"]["weight"]
+    assert train(model, optimizer) == train(*fresh(kind))
+
+
+@every_optimizer
+def test_a_checkpoint_from_before_the_first_step_resumes_as_fresh(kind, fresh):
+    saved = copy.deepcopy(get_optimizer_state_dict(*fresh(kind)))
+    model, optimizer = fresh(kind)
+    set_optimizer_state_dict(model, optimizer, saved)
+    assert train(model, optimizer) == train(*fresh(kind))
+
+
+@pytest.mark.parametrize("patched_when", ["saving", "loading", "both"])
+@pytest.mark.parametrize("name", ["Adam", "Rprop", "dampened SGD", "not torch's"])
+def test_a_trained_checkpoint_resumes(name, patched_when, fresh, tmp_path):
+    trained, resumed = fresh(OPTIMIZERS[name]), fresh(OPTIMIZERS[name])
+    if patched_when == "loading":
+        compat.revert_all()
+    train(*trained)
+    dcp.save(get_optimizer_state_dict(*trained), checkpoint_id=tmp_path)
+
+    compat.revert_all() if patched_when == "saving" else compat.apply("optim_state_dict_step")
+    resumed[0].load_state_dict(trained[0].state_dict())
+    template = get_optimizer_state_dict(*resumed)
+    dcp.load(template, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*resumed, template)
+    assert train(*resumed) == train(*trained)
+
+
+@pytest.mark.parametrize("name", ["Adam", "dampened SGD"])
+def test_loading_in_place_without_set_still_works(name, fresh, tmp_path):
+    trained, resumed = fresh(OPTIMIZERS[name]), fresh(OPTIMIZERS[name])
+    train(*trained)
+    dcp.save(get_optimizer_state_dict(*trained), checkpoint_id=tmp_path)
+    resumed[0].load_state_dict(trained[0].state_dict())
+    dcp.load(get_optimizer_state_dict(*resumed), checkpoint_id=tmp_path)
+    assert train(*resumed) == train(*trained)
+
+
+@pytest.mark.parametrize("name", ["Adam", "dampened SGD"])
+def test_reading_in_mid_training_changes_nothing(name, fresh):
+    model, optimizer = fresh(OPTIMIZERS[name])
+    train(model, optimizer, steps=1)
+    get_optimizer_state_dict(model, optimizer)
+    assert train(model, optimizer, steps=2) == train(*fresh(OPTIMIZERS[name]))
+
+
+def test_state_that_cannot_be_compared_is_left_with_a_warning(fresh, caplog):
+    class KeepsAnObject(CountsInItsGroup):
+        def step(self, closure=None):
+            self.state[self.param_groups[0]["params"][0]].setdefault("preconditioner", object())
+
+    model, optimizer = fresh(KeepsAnObject)
+    with caplog.at_level(logging.WARNING, "compat"):
+        get_optimizer_state_dict(model, optimizer)
+    assert "fresh KeepsAnObject" in caplog.text
+    assert not optimizer._optimizer_step_pre_hooks
