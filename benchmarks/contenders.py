@@ -37,7 +37,8 @@ CONTENDERS: dict[str, tuple[str, Callable[[], object]]] = {
     "min_cut, chunks": ("", _min_cut(chunk_tokens=256)),
     "min_cut, chunks, attention": ("", _min_cut(chunk_tokens=256, recompute_attention=True)),
 }
-MODELS = ("reference", "llama", "qwen3", "gpt_neox", "gpt2")
+_FAMILIES = ("llama", "qwen3", "gpt_neox", "gpt2")
+MODELS = ("reference", *_FAMILIES, *(f"{family}+mask" for family in _FAMILIES))
 
 
 def contender(name: str) -> tuple[str, Callable[[], object]]:
@@ -49,10 +50,13 @@ def contender(name: str) -> tuple[str, Callable[[], object]]:
 class _HuggingFace(torch.nn.Module):
     """An unmodified decoder of the reference model's size, called as a training loop would call it."""
 
-    def __init__(self, family: str, size: Config) -> None:
+    def __init__(self, family: str, size: Config, dense_mask: bool) -> None:
         import transformers
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         super().__init__()
+        # transformers builds no mask for a name that it has no mask function for.
+        transformers.AttentionInterface.register("causal_only", sdpa_attention_forward)
         config = transformers.AutoConfig.for_model(
             family,
             vocab_size=size.vocabulary,
@@ -67,7 +71,10 @@ class _HuggingFace(torch.nn.Module):
             # So that gradients can be compared with eager's.
             **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
         )
-        self.model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").train()
+        self.model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="sdpa" if dense_mask else "causal_only"
+        ).train()
+        self.model.loss_type = "ForCausalLM"  # GPT-2 lacks it, and the warning about that breaks the graph
         if size.checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
             self.model.disable_input_require_grads()  # its hook breaks the graph, and no layer is frozen
@@ -78,4 +85,8 @@ class _HuggingFace(torch.nn.Module):
 
 def build_model(name: str, sequence: int, checkpointing: str) -> torch.nn.Module:
     size = dataclasses.replace(Config(), sequence=sequence, checkpointing=checkpointing)
-    return Llama(size) if name == "reference" else _HuggingFace(name, size)
+    return (
+        Llama(size)
+        if name == "reference"
+        else _HuggingFace(name.removesuffix("+mask"), size, "+mask" in name)
+    )

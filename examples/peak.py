@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
-    """The most bytes that `step` holds at once: activations, kernel scratch and gradients, but not weights."""
+    """The most bytes that `step` holds at once: activations, scratch and gradients, but not weights."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

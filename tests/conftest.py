@@ -4,21 +4,22 @@ import sys
 import tempfile
 
 # Set before torch reads them. A cache that outlived the run would serve graphs made by older code.
-_compile_cache = tempfile.TemporaryDirectory(prefix="compat-tests-")
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _compile_cache = tempfile.TemporaryDirectory(prefix="compat-tests-")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ.pop("TORCH_COMPAT_DISABLE", None)
 
-import pytest  # noqa: E402
-import torch  # noqa: E402
-from hypothesis import HealthCheck, settings  # noqa: E402
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
 
-import compat  # noqa: E402
+import compat
 
 if not torch.cuda.is_available():
     os.environ["DS_ACCELERATOR"] = "cpu"
 
-# pytest adds handlers to loggers that do not propagate, and a handler on this one makes torch dump every graph.
+# pytest adds handlers to loggers that do not propagate, and with one here torch dumps every graph.
 logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile(
@@ -29,15 +30,22 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail unless CUDA is present")
+    parser.addoption("--expect-torch", metavar="RELEASE", help="fail unless this torch is installed")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch finds no CUDA device")
+    if (release := config.getoption("--expect-torch")) and not compat.torch_matches(f"=={release}"):
+        raise pytest.UsageError(f"expected torch {release}, found {torch.__version__}")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent.name == "integration":
+            item.add_marker("integration")
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

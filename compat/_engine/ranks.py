@@ -23,7 +23,7 @@ def _description() -> dict[str, str]:
 
 
 def check_ranks(group: Any = None) -> None:
-    """A collective: every rank raises `PatchError` if any has other patches, options or versions than the first."""
+    """A collective: every rank raises `PatchError` if patches, options or versions differ."""
     import torch.distributed as dist
 
     if not dist.is_initialized():

@@ -1,9 +1,9 @@
 """Which patches exist, which are selected, and which are on."""
 
 import contextlib
+import functools
 import importlib
 import os
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -180,7 +180,6 @@ def _switch_on(wanted: list[tuple[Patch, Any]], *, replace: bool, strict: bool) 
     for activation in current:
         if strict:
             activation.import_modules()
-            _watch(activation.modules)
         if (state := activation.state())[0] is State.DISPLACED:
             _warn_once(f"{activation.patch.name} is not in force: {state[1]}")
     if strict and (bad := [a for a in current if a.state()[0] is not State.APPLIED]):
@@ -210,21 +209,16 @@ def _watch(modules: Iterable[str]) -> None:
     import wrapt  # here, so that `import compat` alone does not pay for it
 
     for name in modules:
-        if name in sys.modules and name not in _loaded:
-            importlib.import_module(name)  # waits if another thread is halfway through it
-            _on_import(name)
-        elif name not in _watched:
-            _watched.add(name)
-
-            def hook(module: ModuleType, name: str = name) -> None:
-                _on_import(name)
-
-            wrapt.register_post_import_hook(hook, name)
+        # Under the module's import lock, no other thread is halfway through importing it.
+        with importlib._bootstrap._ModuleLockManager(name):  # type: ignore[attr-defined]
+            if name not in _watched:
+                _watched.add(name)
+                wrapt.register_post_import_hook(functools.partial(_on_import, name), name)
 
 
-def _on_import(module: str) -> None:
+def _on_import(name: str, module: ModuleType) -> None:
     with _lock:
-        _loaded.add(module)
+        _loaded.add(name)
         for activation in list(_active.values()):
             activation.advance(_loaded)
 

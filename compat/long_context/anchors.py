@@ -31,7 +31,7 @@ def _depths(forward: Sequence[Node]) -> dict[Node, int]:
 
 
 def _residual_additions(nodes: Sequence[Node], depth: dict[Node, int]) -> list[Node]:
-    """Sums of a layer's output and something older. An adapter's is not one: its older term has no other use."""
+    """Sums of a layer's output and an older value with other uses too, which rules out adapters."""
     found: list[Node] = []
     for node in nodes:
         terms = node.all_input_nodes

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from compat.long_context import cost, ops
@@ -44,7 +45,7 @@ class _Loop:
         return source in self.members and self.schedule.flows(source, axis)
 
     def _is_product(self, node: Node) -> bool:
-        return ops.op_name(node) == "mm" and not self.schedule.splits[node].result
+        return node.target is torch.ops.aten.mm.default and not self.schedule.splits[node].result
 
     def program(self, tokens: int, chunk: int, use_inductor: bool) -> Program:
         numbers = {read: index for index, read in enumerate(self.inputs)}
@@ -144,5 +145,6 @@ def _call_loop(
     call.meta["val"] = [node.meta["val"] for node in loop.outputs]
     call.meta[cost.SCRATCH] = loop.scratch_bytes(program.chunk / program.tokens, program.use_inductor)
     for index, node in enumerate(loop.outputs):
-        copies[node] = graph.call_function(operator.getitem, (call, index))
+        # Under the old name, by which torch pairs a saved value with the backward's input.
+        copies[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
         copies[node].meta = dict(node.meta)

@@ -1,8 +1,10 @@
 """Predict a plan's peak memory by liveness, and count its FLOPs."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.fx import GraphModule, Node
@@ -11,6 +13,8 @@ from compat.long_context import ops
 
 # In a node's metadata: bytes that the op holds only while it runs.
 SCRATCH = "compat_scratch_bytes"
+# Kernels further apart than this many nodes, about one block of a backward, are not taken to merge.
+_MERGE_REACH = 200
 
 
 def _is_fusible(node: Node) -> bool:
@@ -43,6 +47,43 @@ def _never_stored(nodes: Sequence[Node], kept: set[Node]) -> set[Node]:
     return set(inlined)
 
 
+@dataclass
+class _Buffer:
+    size: int
+    first: int
+    last: int
+    # Allocated by Inductor's own code, and not by a kernel that it calls.
+    is_pooled: bool = False
+
+
+def _merge_and_overwrite(kernels: list[tuple[Node, int, set[Node]]], buffers: dict[Node, _Buffer]) -> None:
+    """Inductor merges kernels that share their largest input, and lets a lone one overwrite that input."""
+    readers: dict[Node, list[int]] = defaultdict(list)
+    for _, index, reads in kernels:
+        for value in reads:
+            readers[value].append(index)
+    for node, index, reads in kernels:
+        largest = max((buffers[value].size for value in reads), default=0)
+        shared = [value for value in reads if buffers[value].size == largest]
+        runs_at = max((i for value in shared for i in readers[value] if i < index + _MERGE_REACH), default=index)
+        for value in reads:
+            buffers[value].last = max(buffers[value].last, runs_at)
+        spent = [buffers[value] for value in shared if buffers[value].last == index]
+        if ops.is_elementwise(node) and spent and node in buffers and buffers[node].size == largest:
+            spent[0].last = index - 1
+
+
+def _hold_for_reuse(buffers: list[_Buffer]) -> None:
+    """Inductor does not free a buffer that a later one of the same size can take over."""
+    idle: dict[int, list[_Buffer]] = defaultdict(list)
+    events = [(b.first, False, b) for b in buffers] + [(b.last, True, b) for b in buffers]
+    for index, is_release, buffer in sorted(events, key=lambda event: event[:2]):
+        if is_release:
+            idle[buffer.size].append(buffer)
+        elif idle[buffer.size]:
+            idle[buffer.size].pop().last = index - 1
+
+
 def peak_bytes(
     nodes: Sequence[Node],
     results: Iterable[Node],
@@ -52,37 +93,33 @@ def peak_bytes(
     owned_inputs: dict[Node, int] | None = None,
 ) -> int:
     """The most bytes alive while `nodes` run in order, each value being freed after its last use."""
-    kept = {ops.base_of(node) for node in results}
+    kept, members = {ops.base_of(node) for node in results}, set(nodes)
     inlined = _never_stored(nodes, kept) if fused else set()
-    stored: dict[Node, set[Node]] = {}
-    last_use: dict[Node, int] = {}
+    buffers = {node: _Buffer(count, 0, 0) for node, count in (owned_inputs or {}).items()}
+    behind: dict[Node, set[Node]] = {}
+    kernels: list[tuple[Node, int, set[Node]]] = []
     for index, node in enumerate(nodes):
-        reads = set[Node]().union(*(stored.get(source, {source}) for source in node.all_input_nodes))
+        reads = set[Node]().union(*(behind.get(source, {source}) for source in node.all_input_nodes))
         if ops.is_view(node) or node in inlined:
-            stored[node] = reads
-        elif not ops.is_getitem(node):
-            last_use.update(dict.fromkeys(reads, index))
-    freed_at: dict[int, list[Node]] = defaultdict(list)
-    sizes = dict(owned_inputs or {})
-    for node in sizes:
-        if node not in kept:
-            freed_at[last_use.get(node, 0)].append(node)
-    alive = peak = sum(sizes.values())
-    members = set(nodes)
-    for index, node in enumerate(nodes):
-        if node.op == "call_function" and not (
-            node in stored or ops.is_getitem(node) or ops.is_mutation(node)
-        ):
+            behind[node] = reads
+        elif node.op == "call_function" and not ops.is_getitem(node):
+            for value in reads & buffers.keys():
+                buffers[value].last = index
+            if fused and (_is_fusible(node) or ops.op_name(node) in ops.REDUCTIONS):
+                kernels.append((node, index, reads & buffers.keys()))
+            is_pooled = fused and ops.is_pure(node)
             for value in [user for user in node.users if ops.is_getitem(user) and user in members] or [node]:
-                sizes[value] = size(value)
-                alive += sizes[value]
-                if value not in kept:
-                    freed_at[last_use.get(value, index)].append(value)
-            overwrites = fused and ops.is_elementwise(node)
-            reused = overwrites and any(v is not node and sizes[v] == sizes[node] for v in freed_at[index])
-            peak = max(peak, alive + _scratch(node) - (sizes[node] if reused else 0))
-        alive -= sum(sizes[value] for value in freed_at[index])
-    return peak
+                buffers[value] = _Buffer(0 if ops.is_mutation(node) else size(value), index, index, is_pooled)
+    for node in kept & buffers.keys():
+        buffers[node].last = len(nodes)
+    _merge_and_overwrite(kernels, buffers)
+    _hold_for_reuse([buffer for node, buffer in buffers.items() if buffer.is_pooled and node not in kept])
+    changes = [0] * (len(nodes) + 2)
+    for buffer in buffers.values():
+        changes[buffer.first] += buffer.size
+        changes[buffer.last + 1] -= buffer.size
+    alive = itertools.accumulate(changes)
+    return max((count + _scratch(node) for node, count in zip(nodes, alive, strict=False)), default=0)
 
 
 def _results(module: GraphModule) -> list[Node]:

@@ -21,18 +21,21 @@ _ELEMENTWISE = _names(
 )
 REDUCTIONS = _names("sum mean amax amin any var var_mean logsumexp")
 MOVES = _names(
-    "cat constant_pad_nd embedding gather index index_select repeat slice_scatter select_scatter slice_backward "
-    "full zeros ones scalar_tensor iota arange tril triu"
+    "cat constant_pad_nd embedding gather index index_select repeat slice_scatter select_scatter "
+    "slice_backward full zeros ones scalar_tensor iota arange tril triu"
 )
+# Other prims share a name with an ATen op but not its arguments.
+_PRIMS = _names("convert_element_type fma iota")
 _NORMALIZATIONS = _names("_softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm")
 
 
 def op_name(node: Node) -> str:
-    """`mm` for any overload of `aten.mm`; empty for whatever is not torch's own op."""
+    """`mm` for any overload of `aten.mm`; empty for whatever is not ATen's."""
     target = node.target
-    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
-        return str(target.overloadpacket.__name__)
-    return ""
+    if not isinstance(target, torch._ops.OpOverload):
+        return ""
+    name = str(target.overloadpacket.__name__)
+    return name if target.namespace == "aten" or (target.namespace == "prims" and name in _PRIMS) else ""
 
 
 def _tags(node: Node) -> Any:

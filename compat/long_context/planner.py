@@ -132,7 +132,8 @@ def choose(options: Options, joint: GraphModule, partition: Partition, *, fused:
         tried.append(candidate)
     smallest = min(tried, key=lambda candidate: candidate.plan.predicted_peak)
     plan = smallest.plan
-    miss = f"no plan fits peak_memory={format_bytes(limit)}; the smallest needs {format_bytes(plan.predicted_peak)}"
+    needed = format_bytes(plan.predicted_peak)
+    miss = f"no plan fits peak_memory={format_bytes(limit)}; the smallest needs {needed}"
     return smallest._replace(plan=dataclasses.replace(plan, fallbacks=(*plan.fallbacks, miss)))
 
 

@@ -155,7 +155,7 @@ class Schedule:
                 self.slots[node] = target
 
     def _part_rebuilds_from_gradients(self) -> None:
-        """Rebuild the next attention's operands in a loop of their own, once the last one's gradients are freed."""
+        """Rebuild the next attention's operands in a later loop, when the last one's gradients are freed."""
         gradients: set[Node] = set()
         last_gradient: dict[int, int] = {}
         for index, node in enumerate(self.nodes):

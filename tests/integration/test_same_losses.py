@@ -55,6 +55,7 @@ def train_gpt2_with_dropout(device):
         vocab_size=64, n_embd=16, n_layer=2, n_head=2, n_positions=32, resid_pdrop=0.3
     )
     model = transformers.GPT2LMHeadModel(config).to(device).train()
+    model.loss_type = "ForCausalLM"  # or a warning breaks the graph
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     compiled, ids, losses = torch.compile(model), torch.randint(64, (2, 32), device=device), []
     for _ in range(4):

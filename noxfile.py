@@ -1,0 +1,138 @@
+"""`nox -l` lists the sessions. Add `-- --delete-env` to remove each environment after use."""
+
+import contextlib
+import runpy
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+RELEASES = runpy.run_path(str(ROOT / "compat/_engine/versions.py"))["TESTED_RELEASES"]
+TORCH = {release.rpartition(".")[0]: release for release in RELEASES}
+GROUPS = nox.project.load_toml(ROOT / "pyproject.toml")["dependency-groups"]
+PYTHON = "3.11"
+# This release runs every integration test. The others run those marked every_release.
+INTEGRATION = "2.9"
+BENCHMARKED = "2.13"
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
+nox.options.envdir = str(Path.home() / ".cache/torch-compat-shim/nox")
+nox.options.sessions = ["lint", "types", f"tests-torch{INTEGRATION}"]
+
+
+@contextlib.contextmanager
+def environment(session: nox.Session, *requirements: str) -> Iterator[list[str]]:
+    """Install the built package beside `requirements`. Yields the arguments that are not ours."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or each of the tests' processes would compile torch anew
+    try:
+        shutil.rmtree(ROOT / "build/lib", ignore_errors=True)  # setuptools would ship deleted files from it
+        session.install(
+            "--reinstall-package=torch-compat-shim", ".", *requirements, env={"DS_BUILD_OPS": "0"}
+        )
+        yield [word for word in session.posargs if word not in ("--delete-env", "--integration")]
+    finally:
+        if "--delete-env" in session.posargs:
+            shutil.rmtree(session.virtualenv.location)
+
+
+def pytest(session: nox.Session, *arguments: str, **options: object) -> None:
+    session.run("pytest", "-n2", "--dist=loadfile", *arguments, env={"OMP_NUM_THREADS": "1"}, **options)
+
+
+def add_test_session(minor: str, release: str) -> None:
+    @nox.session(name=f"tests-torch{minor}", tags=["tests"], venv_params=["--python", PYTHON])
+    def tests(session: nox.Session) -> None:
+        """Run the suite on one torch release."""
+        with environment(session, f"torch=={release}", *GROUPS["test"], *GROUPS["integration"]) as arguments:
+            everything = minor == INTEGRATION or "--integration" in session.posargs
+            selection = [] if everything else ["-m", "every_release or not integration"]
+            pytest(session, f"--expect-torch={release}", *selection, *arguments)
+
+
+for minor, release in TORCH.items():
+    add_test_session(minor, release)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install(*GROUPS["lint"])
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session(venv_params=["--python", PYTHON])
+def types(session: nox.Session) -> None:
+    """Run mypy on the source."""
+    with environment(session, f"torch=={TORCH[INTEGRATION]}", *GROUPS["types"]):
+        session.run("mypy")
+
+
+@nox.session(venv_params=["--python", PYTHON])
+def bench(session: nox.Session) -> None:
+    """Run the long-context benchmark, or with `-- zero3` or `-- fsdp_overhead` another one."""
+    with environment(
+        session, f"torch=={TORCH[BENCHMARKED]}", "matplotlib", *GROUPS["integration"]
+    ) as arguments:
+        name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "long_context"
+        session.run("python", "-m", f"benchmarks.{name}", *arguments)
+
+
+@nox.session(venv_params=["--python", PYTHON])
+def packaging(session: nox.Session) -> None:
+    """Install the wheel, the sdist and the git URL outside the checkout, and use each."""
+    requirements = [f"torch=={TORCH[INTEGRATION]}", "uv", *GROUPS["test"], *GROUPS["types"]]
+    with environment(session, *requirements) as arguments:
+        session.run("pytest", "tests/packaging", *arguments)
+
+
+@nox.session(name="lower-bounds", venv_params=["--python", "3.10"])
+def lower_bounds(session: nox.Session) -> None:
+    """Run the suite on the oldest Python, and the oldest release of each dependency, that we declare."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    declared = project["dependencies"] + project["optional-dependencies"]["deepspeed"]
+    oldest = [requirement.replace(">=", "==") for requirement in declared]
+    models = [requirement for requirement in GROUPS["integration"] if "deepspeed" not in requirement]
+    with environment(session, *oldest, *GROUPS["test"], *models) as arguments:
+        pytest(session, f"--expect-torch={RELEASES[0]}", "-m", "every_release or not integration", *arguments)
+
+
+@nox.session(name="next-torch")
+def next_torch(session: nox.Session) -> None:
+    """Judge each patch on any torch: `-- torch==2.17.0`, or uv's arguments for a nightly."""
+    requirement = [word for word in session.posargs if word != "--delete-env"] or ["--upgrade", "torch"]
+    with environment(session, "numpy", "setuptools", *requirement):
+        session.run("torch-compat", "doctor", "--all")
+
+
+@nox.session(name="third-party", venv_params=["--python", PYTHON])
+@nox.parametrize("minor", [INTEGRATION, list(TORCH)[-1]])
+def third_party(session: nox.Session, minor: str) -> None:
+    """Run torch's OpInfo samples and transformers' training tests, with and without the patches."""
+    extras = ["pip", "expecttest", "parameterized", *GROUPS["test"], *GROUPS["integration"]]
+    with environment(session, f"torch=={TORCH[minor]}", *extras) as arguments:
+        (transformers,) = (name for name in GROUPS["integration"] if name.startswith("transformers"))
+        folder = Path(session.create_tmp())
+        download = [
+            "download",
+            "--no-deps",
+            "--no-binary=transformers",
+            "--no-build-isolation",
+            "-qd",
+            str(folder),
+        ]
+        session.run("pip", *download, transformers)
+        shutil.unpack_archive(folder / f"{transformers.replace('==', '-')}.tar.gz", folder)
+        session.env["TRANSFORMERS_SOURCE"] = str(folder / transformers.replace("==", "-"))
+        pytest(session, "--dist=load", "tests/third_party", *arguments)
+
+
+@nox.session(name="support-table", venv_params=["--python", PYTHON])
+def support_table(session: nox.Session) -> None:
+    """Write docs/support.md from the registry."""
+    with environment(session, f"torch=={TORCH[INTEGRATION]}"):
+        session.run("python", "docs/support_table.py")
