@@ -14,30 +14,36 @@ from torch._functorch import partitioners
 
 from compat.zero3._fallback import IN_PLACE
 from compat.zero3._ops import gather
-from compat.zero3._recompute import RecomputePass, mark_for_recompute
+from compat.zero3._recompute import inductor_passes, mark_for_recompute, split_distant_uses
 from compat.zero3._refusals import unsupported
 from compat.zero3._weight import Weight
 
 Backend = Callable[..., Callable[..., Any]]
 
+# torch.compile keeps these for itself.
+_DYNAMO_OPTIONS = ("guard_filter_fn", "use_aoti")
 # These use a tensor only for its dtype and device, which a partitioned parameter still has.
 _METADATA_METHODS = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 
 
-def compiler_for(backend: str | Backend | None = None, **arguments: Any) -> Callable[[Any], Any]:
+def compiler_for(
+    reuse_distance: int, /, backend: str | Backend | None = None, **arguments: Any
+) -> Callable[[Any], Any]:
     """`torch.compile` with these arguments, as a function of what to compile."""
     backend = "inductor" if backend is None else backend
     inner: Backend
     if backend == "inductor":
-        inner = _inductor(arguments.get("mode"), arguments.get("options"), arguments.get("dynamic"))
+        inner = _inductor(
+            reuse_distance, arguments.get("mode"), arguments.get("options"), arguments.get("dynamic")
+        )
     elif backend == "aot_eager":
-        inner = _aot_eager
+        inner = _aot_eager(reuse_distance)
     elif backend == "eager":
         inner = _eager
     elif backend == "cudagraphs":
         raise unsupported("CUDA graphs (backend='cudagraphs')")
     else:
-        inner = _other(backend)
+        inner = _other(reuse_distance, backend)
 
     def compat_zero3(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         _check_graph(graph, inputs)
@@ -47,7 +53,9 @@ def compiler_for(backend: str | Backend | None = None, **arguments: Any) -> Call
     return functools.partial(torch.compile, backend=compat_zero3, **arguments)
 
 
-def _inductor(mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Backend:
+def _inductor(
+    reuse_distance: int, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None
+) -> Backend:
     options = {key: value for key, value in (options or {}).items() if key not in _DYNAMO_OPTIONS}
     inductor = torch._TorchCompileInductorWrapper(mode, options, dynamic)
     configured = dict(inductor.config)
@@ -64,14 +72,11 @@ def _inductor(mode: str | None, options: dict[str, Any] | None, dynamic: bool | 
 
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
         check()
-        inductor.config["joint_custom_post_pass"] = RecomputePass(setting("joint_custom_post_pass"))
+        inductor.config.update(inductor_passes(setting, reuse_distance))
         return inductor(graph, inputs)
 
     check()
     return backend
-
-
-_DYNAMO_OPTIONS = ("guard_filter_fn", "use_aoti")
 
 
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -79,11 +84,17 @@ def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
-def _aot_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
-    backend = aot_autograd(
-        fw_compiler=boxed_nop, partition_fn=_partition, keep_inference_input_mutations=True
-    )
-    return backend(graph, inputs)
+def _aot_eager(reuse_distance: int) -> Backend:
+    def run_as_is(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        split_distant_uses(graph.graph, reuse_distance)
+        graph.recompile()
+        return boxed_nop(graph, inputs)
+
+    def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+        settings: dict[str, Any] = {"partition_fn": _partition, "keep_inference_input_mutations": True}
+        return aot_autograd(fw_compiler=run_as_is, **settings)(graph, inputs)
+
+    return backend
 
 
 def _read(anchor: torch.Tensor, *_: object) -> torch.Tensor:
@@ -98,17 +109,17 @@ def _eager(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
     return graph.forward
 
 
-def _other(name_or_backend: str | Backend) -> Backend:
+def _other(reuse_distance: int, name_or_backend: str | Backend) -> Backend:
     inner: Backend = lookup_backend(name_or_backend)
     warnings.warn(
-        f"compat.zero3: the backend {name_or_backend!r} may keep every gathered weight until backward, unless "
-        "it calls Inductor. Check handle.stats().peak_gathered_bytes.",
+        f"compat.zero3: the backend {name_or_backend!r} may keep every gathered weight until backward, "
+        "unless it calls Inductor. Check handle.stats().peak_gathered_bytes.",
         stacklevel=4,
     )
 
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-        recompute = RecomputePass(torch._inductor.config.joint_custom_post_pass)
-        with torch._inductor.config.patch(joint_custom_post_pass=recompute):
+        passes = inductor_passes(functools.partial(getattr, torch._inductor.config), reuse_distance)
+        with torch._inductor.config.patch(passes):
             return inner(graph, inputs, **settings)
 
     return backend

@@ -9,12 +9,10 @@ import torch.distributed as dist
 from compat.zero3._agreement import Agreement, Round
 from compat.zero3._buckets import Gather, Reduction, as_rows, split_into_buckets
 from compat.zero3._ledger import Ledger
+from compat.zero3._limits import Limits
 from compat.zero3._weight import Weight
 
 BACKWARD = "backward"
-
-# DeepSpeed's default limits exceed a small model, which would then be gathered whole.
-_LARGEST_SHARE_OF_MODEL = 1 / 4
 
 
 class Exchange:
@@ -25,12 +23,10 @@ class Exchange:
         groups = getattr(engine.optimizer, "fp16_groups", ())
         self._optimized = {param.ds_id for group in groups for param in group}
 
-        share = int(sum(weight.numel for weight in weights) * _LARGEST_SHARE_OF_MODEL)
-        self._prefetch_numel = min(engine.zero_prefetch_bucket_size(), share)
-        self._live_numel = engine.zero_max_live_parameters()
+        limits = Limits.of(engine)
+        self._prefetch_numel, self._live_numel = limits.prefetch, limits.live
         # Halved: one bucket is in flight while the next is used or filled.
-        self._gather_numel = min(self._prefetch_numel, self._live_numel) // 2
-        self._reduce_numel = min(engine.zero_reduce_bucket_size(), share) // 2
+        self._gather_numel, self._reduce_numel = limits.prefetch // 2, limits.reduce // 2
 
         self._orders: dict[Hashable, list[Weight]] = {}
         self.reset()
@@ -71,6 +67,14 @@ class Exchange:
             self._agreement.obtain(Round(gathers=frozenset(other.index for other in missing)))
         again = weight in upcoming
         return (self._fetched[weight] if again else self._fetched.pop(weight)).take(weight, again)
+
+    def gather_persistent(self) -> None:
+        """Make the persistent parameters whole. Their state is the same on all ranks, so there is no vote."""
+        absent = [weight for weight in self._weights if weight.param.ds_persist and weight.partitioned]
+        for members, dtype in split_into_buckets(absent, lambda weight: weight.dtype, self._prefetch_numel):
+            gather = Gather(members, dtype, self._group, Ledger())
+            for weight in members:
+                weight.make_resident(gather.take(weight, again=False))
 
     def reduce(self, weight: Weight, grad: torch.Tensor) -> None:
         if weight.param.ds_id not in self._optimized:

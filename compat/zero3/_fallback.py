@@ -118,11 +118,15 @@ class Fallback:
             return weight if tensor.dtype == weight.dtype else None
         base = tensor if tensor._base is None else tensor._base
         cast = base.grad_fn
-        if cast is None or cast.name() != "ToCopyBackward0" or base._version or not base.is_contiguous():
+        if cast is None or cast.name() != "ToCopyBackward0" or base._version or tensor.dtype != base.dtype:
             return None
-        weight = getattr(cast.next_functions[0][0], "partitioned_weight", None)
-        same = weight is not None and base.device == weight.device and tensor.dtype == base.dtype
-        return weight if same and not weight.resident else None  # type: ignore[union-attr]
+        source = cast.next_functions[0][0]
+        if source is not None and source.name() == "TBackward0":  # as in `x @ weight.t()` under autocast
+            source, base = source.next_functions[0][0], base.detach().t()
+        weight = getattr(source, "partitioned_weight", None)
+        if weight is None or weight.resident or base.device != weight.device or not base.is_contiguous():
+            return None
+        return weight
 
 
 def _saved_tensor_hooks_are_free() -> bool:

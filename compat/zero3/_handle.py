@@ -4,6 +4,7 @@ from typing import Any
 
 from compat.zero3._backend import compiler_for
 from compat.zero3._ledger import Stats
+from compat.zero3._limits import Limits
 from compat.zero3._refusals import check_engine
 from compat.zero3._runtime import Runtime
 
@@ -30,6 +31,6 @@ def compile(engine: Any, **compile_arguments: Any) -> Handle:
     `UnsupportedError` and leaves the engine as it was.
     """
     check_engine(engine)
-    runtime = Runtime(engine, compiler_for(**compile_arguments))
+    runtime = Runtime(engine, compiler_for(Limits.of(engine).reuse_distance, **compile_arguments))
     runtime.install()
     return Handle(runtime)

@@ -70,7 +70,7 @@ class GatheringModules:
                 elif hasattr(param, "ds_id"):
                     raise unsupported(f"replacing the parameter {path}.{name}: remove the handle first")
             if owned:
-                original = type(module)
+                original: Any = type(module)
                 vars(module)["_zero3_weights"] = owned
                 self._classes.append((module, original))
                 object.__setattr__(module, "__class__", _gathering_class(original, tuple(owned)))

@@ -1,8 +1,8 @@
-"""A pass over the joint graph: backward gathers a weight again rather than keep it from forward."""
+"""Graph passes that gather a weight again rather than keep it."""
 
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,32 +34,80 @@ def _is_cheap_and_weight_sized(node: torch.fx.Node) -> bool:
     return target.is_view or torch.Tag.pointwise in target.tags
 
 
-def mark_for_recompute(graph: torch.fx.Graph) -> None:
-    """Tag each gather, and each view, cast or elementwise function of gathered weights alone."""
-    marked: set[torch.fx.Node] = set()
+def _weight_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Each gather, and each view, cast or elementwise function of gathered weights alone."""
+    found: dict[torch.fx.Node, None] = {}
     for node in graph.nodes:
         tensors = [arg for arg in node.all_input_nodes if not isinstance(arg.meta.get("val"), torch.SymInt)]
-        derived = tensors and marked.issuperset(tensors) and _is_cheap_and_weight_sized(node)
+        derived = tensors and all(arg in found for arg in tensors) and _is_cheap_and_weight_sized(node)
         if node.target is gather or derived:
-            marked.add(node)
-            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            # The partitioner saves a tagged node that feeds a checkpointed region with a higher id.
-            node.meta["ac_graph_id"] = sys.maxsize
+            found[node] = None
+    return list(found)
 
 
-class RecomputePass(CustomGraphPass):
-    """For Inductor's `joint_custom_post_pass`. It runs the user's own passes first."""
+def _numel(fake: torch.Tensor) -> int:
+    numel: Any = fake.numel()
+    return numel.node.hint if isinstance(numel, torch.SymInt) else numel  # int() would add a guard
 
-    def __init__(self, earlier: Callable[..., Any] | Sequence[Callable[..., Any]] | None) -> None:
-        self._earlier = [earlier] if callable(earlier) else list(earlier or ())
+
+def mark_for_recompute(joint: torch.fx.Graph) -> None:
+    """Before partitioning: no weight is saved for backward."""
+    for node in _weight_nodes(joint):
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        # The partitioner saves a tagged node that feeds a checkpointed region with a higher id.
+        node.meta["ac_graph_id"] = sys.maxsize
+
+
+def split_distant_uses(graph: torch.fx.Graph, reuse_distance: int) -> None:
+    """After partitioning: gather just before use, and again if too many elements came in since the last.
+
+    Otherwise a backward that recomputes many layers holds all their weights until their gradients.
+    """
+    originals = _weight_nodes(graph)
+    is_original = set(originals).__contains__
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    last_use: dict[torch.fx.Node, int] = {}
+    gathered = 0
+
+    def recent_copy(node: torch.fx.Node) -> torch.fx.Node:
+        nonlocal gathered
+        if not is_original(node):
+            return node
+        if node not in copies or gathered - last_use[node] > reuse_distance:
+            copies[node] = graph.node_copy(node, recent_copy)
+            if node.target is gather:
+                gathered += _numel(node.meta["val"])
+        last_use[node] = gathered
+        return copies[node]
+
+    for user in [node for node in graph.nodes if not is_original(node)]:
+        for node in filter(is_original, user.all_input_nodes):
+            with graph.inserting_before(user):
+                user.replace_input_with(node, recent_copy(node))
+    for node in reversed(originals):
+        graph.erase_node(node)
+
+
+class InductorPass(CustomGraphPass):
+    """One of the passes above, for a custom-pass setting of Inductor. The user's own passes run first."""
+
+    def __init__(self, theirs: Any, ours: Callable[..., None], *arguments: int) -> None:
+        self._theirs = [theirs] if callable(theirs) else list(theirs or ())
+        self._ours, self._arguments = ours, arguments
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        for earlier in self._earlier:
-            earlier(graph)
-        mark_for_recompute(graph)
+        for theirs in self._theirs:
+            theirs(graph)
+        self._ours(graph, *self._arguments)
 
     def uuid(self) -> Any:
-        theirs = [
-            earlier.uuid() if isinstance(earlier, CustomGraphPass) else None for earlier in self._earlier
-        ]
-        return None if None in theirs else (get_hash_for_files((__file__,)), *theirs)
+        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._theirs]
+        return None if None in theirs else (get_hash_for_files((__file__,)), *self._arguments, *theirs)
+
+
+def inductor_passes(setting: Callable[[str], Any], reuse_distance: int) -> dict[str, InductorPass]:
+    joint, partitioned = "joint_custom_post_pass", "post_grad_custom_post_pass"
+    return {
+        joint: InductorPass(setting(joint), mark_for_recompute),
+        partitioned: InductorPass(setting(partitioned), split_distant_uses, reuse_distance),
+    }

@@ -23,6 +23,7 @@ _OPTIMIZER_INTERNALS = (
     "get_param_comm_dtype",
     "parameter_offload",
     "partition_grads",
+    "persistent_parameters",
 )
 _PARAMETER_INTERNALS = ("ds_numel", "ds_persist", "ds_process_group", "ds_shape", "ds_status", "ds_tensor")
 
@@ -85,7 +86,7 @@ def _unsupported_features(engine: Any) -> Iterator[str]:
 
 def _missing_internals(engine: Any) -> Iterator[str]:
     offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
-    expected = [(offload, _OFFLOAD_INTERNALS)]
+    expected: list[tuple[Any, tuple[str, ...]]] = [(offload, _OFFLOAD_INTERNALS)]
     if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3):
         expected.insert(0, (engine.optimizer, _OPTIMIZER_INTERNALS))
     expected += [(param, _PARAMETER_INTERNALS) for param in partitioned_parameters(engine.module)]

@@ -65,6 +65,8 @@ class Runtime:
         if hasattr(optimizer, "backward_prologue"):
             prologue = functools.partial(self._backward_prologue, optimizer.backward_prologue)
             _override(undo, optimizer, "backward_prologue", prologue)
+            for first in optimizer.persistent_parameters[:1]:
+                _override(undo, first, "all_gather", functools.partial(self._all_gather, first.all_gather))
 
     def uninstall(self) -> None:
         self._abandon_failed_backward()
@@ -108,7 +110,7 @@ class Runtime:
             return
         opened = self._open(kind)
         try:
-            self._gather_persistent()
+            self._gather_persistent()  # they are absent before the first step and after a skipped one
             # With everything gathered, as for `generate` under GatheredParameters, ranks go their own ways.
             may_be_alone = all(weight.resident for weight in self._weights)
             self.ledger.note_forward()
@@ -159,11 +161,14 @@ class Runtime:
             self._abandon(self._pass)
 
     def _gather_persistent(self) -> None:
-        """DeepSpeed does this after each step, but not before the first or after a skipped one."""
-        absent = [weight.param for weight in self._weights if weight.param.ds_persist and not weight.resident]
-        if absent:
-            with torch.inference_mode(False), torch.no_grad():
-                absent[0].all_gather(absent)
+        with torch.inference_mode(False), torch.no_grad():
+            self._exchange.gather_persistent()
+
+    def _all_gather(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """After each step DeepSpeed gathers the persistent parameters, with one collective for each."""
+        if len(args) == 1 and not kwargs and args[0] is self._engine.optimizer.persistent_parameters:
+            self._gather_persistent()
+        return original(*args, **kwargs)
 
 
 def _refuse_second_compile(*args: object, **kwargs: object) -> None:

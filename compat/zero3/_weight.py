@@ -53,7 +53,15 @@ class Weight:
         """Whether DeepSpeed holds it whole: it is persistent, or inside `GatheredParameters`."""
         return bool(self.param.ds_status is ZeroParamStatus.AVAILABLE)
 
+    @property
+    def partitioned(self) -> bool:
+        return bool(self.param.ds_status is ZeroParamStatus.NOT_AVAILABLE)
+
+    def make_resident(self, whole: torch.Tensor) -> None:
+        self.param.data = whole
+        self.param.ds_status = ZeroParamStatus.AVAILABLE
+
     def accumulates(self) -> bool:
         """False under `autograd.grad`, where a compiled backward computes weight gradients unasked."""
         in_backward = torch._C._current_graph_task_id() != -1
-        return in_backward and torch._C._will_engine_execute_node(self._accumulator)  # type: ignore[attr-defined]
+        return in_backward and torch._C._will_engine_execute_node(self._accumulator)

@@ -110,6 +110,23 @@ def train(engine, loss_of=lm_loss, steps=range(4), backward=None):
     return {"losses": torch.tensor(losses), "gradients": gradients}
 
 
+def train_unsharded(model, loss_of, steps=range(4)):
+    """Like `train`, with whole weights and no DeepSpeed: the reference where eager ZeRO-3 cannot run."""
+    optimizer = torch.optim.SGD(model.to(rank_device()).parameters(), lr=0.1, momentum=0.5)
+    losses = []
+    for step in steps:
+        optimizer.zero_grad()
+        loss = loss_of(model, step)
+        loss.backward()
+        for param in model.parameters():
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad / dist.get_world_size()
+            dist.all_reduce(param.grad)
+        optimizer.step()
+        losses.append(loss.item())
+    gradients = {name: param.grad.cpu() for name, param in model.named_parameters()}
+    return {"losses": torch.tensor(losses), "gradients": gradients}
+
+
 def assert_same_training(actual, expected, tolerance=1e-5):
     assert any(gradient.any() for gradient in expected["gradients"].values())
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
@@ -165,6 +182,7 @@ def _run_scenarios(scenarios, folder):
             function(*arguments)
         except BaseException:
             (workspace / f"failed-{dist.get_rank()}").write_text(traceback.format_exc())
+            traceback.print_exc(limit=-2)
             raise  # the ranks may now be out of step
         dist.barrier()
         (workspace / "passed").touch()
