@@ -3,6 +3,9 @@
 With a `reduce_dtype` and gradient sync off, FSDP2 upcasts the gradient of every parameter after backward. A
 sharded child that has never run, such as a vision tower fed only text, has no gathered parameter to read it
 from. It has no gradient either, so we skip it.
+
+Torch 2.6 passes over every child that did not run, even one that holds gradients from earlier microbatches.
+Those silently miss the optimizer step. We reduce them with the rest.
 """
 
 from collections.abc import Callable
@@ -13,41 +16,57 @@ import torch
 from compat._engine.declaration import Patch, Probe, Wrap
 from compat.patches._fsdp_probe import first_gradient, ones_linear, shard
 
+_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
+_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
+
 
 def _skip_if_never_gathered(original: Callable[..., None], self: Any) -> None:
     if hasattr(self, "_unsharded_param"):
         original(self)
 
 
-class _OneIdleChild(torch.nn.Module):
-    def __init__(self) -> None:
+def _reduce_earlier_gradients(original: Callable[..., None], self: Any) -> None:
+    for state in self._state_ctx.all_states:
+        group = state._fsdp_param_group
+        if group and group.reduce_grads and group._training_state.name == "IDLE" and _holds_gradients(group):
+            group.post_backward()
+    original(self)
+
+
+def _holds_gradients(group: Any) -> bool:
+    return any(
+        parameter.unsharded_accumulated_grad is not None or parameter._unsharded_param.grad is not None
+        for parameter in group.fsdp_params
+        if hasattr(parameter, "_unsharded_param")
+    )
+
+
+class _RunsOneChild(torch.nn.Module):
+    def __init__(self, children: list[torch.nn.Module]) -> None:
         super().__init__()
-        self.used, self.idle = ones_linear(), ones_linear()
+        self.choices = torch.nn.ModuleList(children)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.used(x)
+    def forward(self, x: torch.Tensor, index: int) -> torch.Tensor:
+        return self.choices[index](x)
 
 
-def _probe() -> float | None:
-    model: Any = _OneIdleChild()
-    shard(model.idle, mixed_precision=True)
-    shard(model, mixed_precision=True)
-    for is_last in (False, True):
-        model.set_requires_gradient_sync(is_last)
-        model(torch.ones(1, 2)).sum().backward()
-    return first_gradient(model.used.weight)
+def _probe() -> list[float | None]:
+    children = [shard(ones_linear(), mixed_precision=True) for _ in range(2)]
+    model = shard(_RunsOneChild(children), mixed_precision=True)
+    for index in range(2):
+        model.set_requires_gradient_sync(index == 1)
+        model(torch.ones(1, 2), index).sum().backward()
+    return [first_gradient(child.weight) for child in children]
 
 
 PATCH = Patch(
     name="fsdp_unused_accumulate",
-    summary="FSDP2 gradient accumulation raises AttributeError if a sharded child did not run",
-    range=">=2.7,<2.15",
+    summary="FSDP2 gradient accumulation raises, or drops gradients, if a sharded child did not run",
+    range=">=2.6,<2.15",
     upstream="https://github.com/pytorch/pytorch/pull/194058",
     edits=(
-        Wrap(
-            "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_accumulated_grad_if_needed",
-            _skip_if_never_gathered,
-        ),
+        Wrap(f"{_PARAM}.to_accumulated_grad_if_needed", _skip_if_never_gathered, range=">=2.7"),
+        Wrap(f"{_STATE}._root_post_backward_final_callback", _reduce_earlier_gradients, range="<2.7"),
     ),
-    probe=Probe(_probe, 2.0, ranks=1),
+    probe=Probe(_probe, [1.0, 1.0], ranks=1),
 )

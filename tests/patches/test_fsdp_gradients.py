@@ -146,6 +146,12 @@ def accumulation_with_a_child_that_runs_late():
     compare(model, BF16, microbatches=({"both": False}, {"both": True}))
 
 
+def accumulation_with_a_child_that_runs_early():
+    for policy in (BF16, MixedPrecisionPolicy()):
+        model = Model([Block(), Block()], lambda x, a, b, both: b(a(x)) if both else a(x))
+        compare(model, policy, microbatches=({"both": True}, {"both": False}))
+
+
 def checkpoint_with_keyword_input():
     compare(Model([Block()], lambda x, a: checkpoint(a, x=x, use_reentrant=False)), BF16)
 
@@ -188,6 +194,7 @@ SCENARIOS = [
     dataclass_inputs_let_a_block_reduce_early,
     accumulation_with_a_child_that_never_runs,
     accumulation_with_a_child_that_runs_late,
+    accumulation_with_a_child_that_runs_early,
     checkpoint_with_keyword_input,
     checkpoint_with_output_cast,
     unfreeze,
