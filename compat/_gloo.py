@@ -11,7 +11,8 @@ def runs_on_gloo(group: Any, device_type: str) -> bool:
     if not any(device.type == device_type for device in group._device_types):
         return False
     backend = group._get_backend(torch.device(device_type))
-    return getattr(backend, "wrapped_pg", backend).name() == "gloo"  # debug mode wraps the backend
+    backend = getattr(backend, "wrapped_pg", backend)  # debug mode wraps it
+    return dist.is_gloo_available() and isinstance(backend, dist.ProcessGroupGloo)
 
 
 def mean_from_sum(total: torch.Tensor, ranks: int) -> torch.Tensor:
