@@ -6,7 +6,6 @@ Runs two gloo ranks on the CPU, on Linux: python benchmarks/zero3.py [--json]
 import argparse
 import ctypes
 import json
-import logging
 import os
 import re
 import statistics
@@ -19,6 +18,7 @@ import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.ranks import run_ranks
+from support.zero3 import prepare_deepspeed
 
 CONTENDERS = ("eager", "engine.compile", "compat.zero3")
 VOCABULARY = 1024
@@ -32,7 +32,7 @@ def build(contender, options):
 
     import compat.zero3
 
-    deepspeed.utils.logger.setLevel(logging.ERROR)
+    prepare_deepspeed()
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
@@ -58,17 +58,25 @@ def build(contender, options):
 
 
 def step(engine, number, options):
-    """The loss, and the seconds spent in forward, backward and the optimizer."""
+    """The loss and the times. CPU time, of all this rank's threads, suffers least from a busy machine."""
     generator = torch.Generator().manual_seed(2 * number + dist.get_rank())
     ids = torch.randint(VOCABULARY, (1, options.tokens), generator=generator)
     dist.barrier()
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     loss = engine(input_ids=ids, labels=ids).loss
     forward_end = time.perf_counter()
     engine.backward(loss)
     backward_end = time.perf_counter()
     engine.step()
-    return loss.item(), forward_end - start, backward_end - forward_end, time.perf_counter() - backward_end
+    end = time.perf_counter()
+    seconds = {
+        "step_ms": end - start,
+        "forward_ms": forward_end - start,
+        "backward_ms": backward_end - forward_end,
+        "optimizer_ms": end - backward_end,
+        "cpu_ms": time.process_time() - cpu_start,
+    }
+    return loss.item(), {name: 1e3 * value for name, value in seconds.items()}
 
 
 def warmed_up(contender, options):
@@ -86,11 +94,8 @@ def measure_time(options):
             steps[contender].append(step(engine, number, options))
     results = {}
     for contender, rows in steps.items():
-        losses, *phases = zip(*rows, strict=True)
-        medians = [1e3 * statistics.median(times) for times in (map(sum, zip(*phases, strict=True)), *phases)]
-        results[contender] = dict(
-            zip(("step_ms", "forward_ms", "backward_ms", "optimizer_ms"), medians, strict=True)
-        )
+        losses, times = zip(*rows, strict=True)
+        results[contender] = {name: statistics.median(row[name] for row in times) for name in times[0]}
         results[contender]["loss_error"] = max(
             abs(a - b[0]) for a, b in zip(losses, steps["eager"], strict=True)
         )
@@ -144,7 +149,7 @@ def main():
         return
     print(f"{'torch ' + torch.__version__:20}", *(f"{column:>12}" for column in results["eager"]))
     for contender, result in results.items():
-        print(f"{contender:20}", *(f"{value:12.3g}" for value in result.values()))
+        print(f"{contender:20}", *(f"{value:12.4g}" for value in result.values()))
 
 
 if __name__ == "__main__":

@@ -41,15 +41,24 @@ class Gather:
         starts = itertools.accumulate((weight.shard_numel for weight in weights), initial=0)
         self._starts = dict(zip(weights, starts, strict=False))
         shards = [weight.param.ds_tensor.to(weight.device, dtype, non_blocking=True) for weight in weights]
-        mine = shards[0] if len(shards) == 1 else torch.cat(shards)
-        self._buffer = mine.new_empty(self._world * mine.numel())
-        ledger.note_allocation(self._buffer)
-        self._work: Any = _all_gather(self._buffer, mine, group, async_op=True)
+        rows = shards[0].new_empty(self._world, sum(weight.shard_numel for weight in weights))
+        mine = torch.cat(shards, out=rows[dist.get_rank(group)])
+        self._buffer = rows.view(-1).data
+        ledger.note_allocation(rows)
+        self._works: list[Any]
+        if rows.device.type == "cpu":
+            # gloo's all-gather goes through a second buffer; broadcasts land in place.
+            sources = dist.get_process_group_ranks(group or dist.group.WORLD)
+            self._works = [
+                dist.broadcast(row, source, group, async_op=True)
+                for row, source in zip(rows, sources, strict=True)
+            ]
+        else:
+            self._works = [_all_gather(self._buffer, mine, group, async_op=True)]
 
     def wait(self) -> None:
-        if self._work is not None:
-            self._work.wait()
-            self._work = None
+        while self._works:
+            self._works.pop().wait()
 
     def take(self, weight: Weight, again: bool) -> torch.Tensor:
         """The whole weight, in a storage of its own. Pass `again` if it will be taken once more."""

@@ -1,6 +1,8 @@
 """Hugging Face models train under compat.zero3 as they do under eager ZeRO-3."""
 
+import contextlib
 import functools
+import itertools
 import math
 import runpy
 from pathlib import Path
@@ -22,6 +24,7 @@ from support.zero3 import (
     tokens,
     train,
 )
+from torch._dynamo.exc import Unsupported
 
 import compat
 
@@ -29,10 +32,29 @@ pytest.importorskip("deepspeed")
 pytest.importorskip("transformers")
 
 
+def skip_if_transformers_breaks_the_graph(name):
+    """Older torch cannot trace recent transformers, with or without DeepSpeed."""
+    model, ids = hf_model(name), tokens(0).cpu()
+    try:
+        torch.compile(model, backend="eager", fullgraph=True)(input_ids=ids, labels=ids)
+    except Unsupported as error:
+        pytest.skip(f"stock torch cannot trace this release of transformers: {str(error).splitlines()[0]}")
+
+
+@contextlib.contextmanager
+def needs_traceable(name):
+    try:
+        yield
+    except Unsupported:
+        skip_if_transformers_breaks_the_graph(name)
+        raise
+
+
 @pytest.mark.every_release
 @on_ranks(("llama", "aot_eager"), ("gpt2", "aot_eager"), ("llama", "inductor"), ("gpt2", "inductor"))
 def test_trains_in_one_graph(name, backend):
-    engine, handle = check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
+    with needs_traceable(name):
+        engine, handle = check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
     assert handle.stats().total_gathers == 0
     assert 0 < handle.stats().peak_gathered_bytes < model_bytes(engine)
 
@@ -199,34 +221,39 @@ FEATURES = {
         generate_with_lora,
     )
 }
-USUAL = [(feature, "llama", "aot_eager") for feature in FEATURES]
+VARIATIONS = ("reentrant_checkpointing", "generate_with_lora")
+USUAL = [(feature, "llama", "aot_eager") for feature in FEATURES if feature not in VARIATIONS]
 OTHERS = [
-    (feature, name, backend)
-    for name, backend in (("gpt2", "aot_eager"), ("llama", "inductor"), ("gpt2", "inductor"))
-    for feature in FEATURES
+    case
+    for case in itertools.product(FEATURES, ("llama", "gpt2"), ("aot_eager", "inductor"))
+    if case not in USUAL
 ]
 
 
 @on_ranks(*USUAL)
 def test_feature(feature, name, backend):
-    FEATURES[feature](name, backend)
+    with needs_traceable(name):
+        FEATURES[feature](name, backend)
 
 
 @pytest.mark.slow
 @on_ranks(*OTHERS)
 def test_feature_elsewhere(feature, name, backend):
-    FEATURES[feature](name, backend)
+    with needs_traceable(name):
+        FEATURES[feature](name, backend)
 
 
 @on_ranks(("llama", "aot_eager"), world=3)
 def test_three_ranks(name, backend):
-    check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
+    with needs_traceable(name):
+        check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
 
 
 @pytest.mark.slow
 @on_ranks(("gpt2", "inductor"), world=3)
 def test_three_ranks_elsewhere(name, backend):
-    check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
+    with needs_traceable(name):
+        check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
 
 
 @on_ranks()
@@ -234,7 +261,8 @@ def test_the_trainer_example():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "zero3_trainer.py"))
     expected = example["train"](backend=None, steps=4)
     assert graphs_and_breaks() == (0, 0)
-    losses = example["train"](backend="aot_eager", steps=4)
+    with needs_traceable("llama"):
+        losses = example["train"](backend="aot_eager", steps=4)
     assert graphs_and_breaks() == (1, 0)
     assert len(losses) == 4
     assert all(map(math.isfinite, losses))

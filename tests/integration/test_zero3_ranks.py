@@ -92,7 +92,8 @@ def test_steady_steps_are_bucketed_and_vote_once_a_pass():
         engine.backward(plain_loss(engine, 0))
     names = [name for name, _, _ in calls]
     assert names.count("c10d::allreduce_") == 2
-    assert 6 < len(names) <= 30  # one for each use would be 127
+    # On the CPU a gather is one broadcast from each rank.
+    assert 6 < len(names) - names.count("c10d::broadcast_") / 2 <= 30  # one for each use would be 127
 
 
 @on_ranks(("stage3_prefetch_bucket_size", 0, 3), ("stage3_max_live_parameters", 2 * MATRIX, 6))

@@ -61,7 +61,6 @@ def config_for(zero=(), **changes):
 def make_engine(model, zero=(), optimize=True, **changes):
     import deepspeed
 
-    deepspeed.utils.logger.setLevel(logging.ERROR)
     # Unlike Adam, SGD passes a gradient of the wrong scale on to the losses.
     trainable = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.SGD(trainable, lr=0.1, momentum=0.5) if optimize else None
@@ -170,7 +169,16 @@ def recorded_collectives():
     calls += [(e.name(), e.dtypes(), e.shapes()) for e in events if e.name().startswith("c10d::")]
 
 
+def prepare_deepspeed():
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On the CPU it would spend a minute building an all-reduce that only its inference engine uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
 def _run_scenarios(scenarios, folder):
+    prepare_deepspeed()
     for number, (function, arguments) in enumerate(scenarios):
         workspace = Path(folder, str(number))
         workspace.mkdir(exist_ok=True)
@@ -180,9 +188,10 @@ def _run_scenarios(scenarios, folder):
         started = time.monotonic()
         try:
             function(*arguments)
+        except pytest.skip.Exception as skip:
+            (workspace / "skipped").write_text(skip.msg)
         except BaseException:
             (workspace / f"failed-{dist.get_rank()}").write_text(traceback.format_exc())
-            traceback.print_exc(limit=-2)
             raise  # the ranks may now be out of step
         dist.barrier()
         (workspace / "passed").touch()
@@ -190,7 +199,7 @@ def _run_scenarios(scenarios, folder):
             print(f"{function.__qualname__}{arguments} took {time.monotonic() - started:.1f} s", flush=True)
 
 
-_failures = {}
+_outcomes = {}
 
 
 def _launch(items):
@@ -206,9 +215,10 @@ def _launch(items):
             workspace = Path(folder, str(number))
             if not (workspace / "passed").exists():
                 reports = [f"{path.name}: {path.read_text()}" for path in sorted(workspace.glob("failed-*"))]
-                _failures[item.nodeid] = "\n".join(reports) or repr(error)
+                _outcomes[item.nodeid] = "failed", "\n".join(reports) or repr(error)
                 return
-            _failures[item.nodeid] = None
+            skipped = workspace / "skipped"
+            _outcomes[item.nodeid] = ("skipped", skipped.read_text()) if skipped.exists() else ("passed", "")
 
 
 def on_ranks(*cases, world=2):
@@ -221,16 +231,19 @@ def on_ranks(*cases, world=2):
     def decorate(function):
         @pytest.mark.parametrize("case", cases or [()], ids=lambda case: "-".join(map(str, case)) or "ranks")
         def test(case, request):
-            if request.node.nodeid not in _failures:
+            if request.node.nodeid not in _outcomes:
                 items = request.session.items
                 peers = [
                     item for item in items if getattr(getattr(item, "function", None), "world", None) == world
                 ]
                 _launch(
-                    [request.node, *(i for i in peers if i is not request.node and i.nodeid not in _failures)]
+                    [request.node, *(i for i in peers if i is not request.node and i.nodeid not in _outcomes)]
                 )
-            if _failures[request.node.nodeid]:
-                pytest.fail(_failures[request.node.nodeid], pytrace=False)
+            outcome, message = _outcomes[request.node.nodeid]
+            if outcome == "failed":
+                pytest.fail(message, pytrace=False)
+            if outcome == "skipped":
+                pytest.skip(message)
 
         test.on_ranks, test.world = function, world
         function.__qualname__ += ".on_ranks"  # where pickle finds it, now that the test has its name
