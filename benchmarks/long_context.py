@@ -124,7 +124,7 @@ def draw(rows: dict[str, dict[str, Any]], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sequences", type=int, nargs="+", default=[2048, 4096, 8192])
+    parser.add_argument("--sequences", type=int, nargs="+", default=[2048, 4096])
     parser.add_argument("--model", choices=MODELS, default="reference")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="NAME")
     parser.add_argument("--peak-memory", nargs="+", default=[], metavar="SIZE", help="more contenders")

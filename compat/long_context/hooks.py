@@ -59,7 +59,7 @@ def _choose_saved_values(
     with torch._functorch.config.patch(
         ban_recompute_used_far_apart=False, ban_recompute_long_fusible_chains=False
     ):
-        return original(joint_graph, node_info, memory_budget)
+        return policy.drop_redundant(original(joint_graph, node_info, memory_budget), attempt.bans)
 
 
 def _should_ban(options: Options, original: Callable[[Node], Any], node: Node) -> Any:

@@ -58,3 +58,29 @@ def decide(forward: Sequence[Node], recipe: Recipe) -> dict[Node, bool]:
         elif ops.op_name(node) not in ops.REDUCTIONS:  # small, so torch's reasons to save them stand
             bans[node] = False
     return bans
+
+
+def drop_redundant(saved: Sequence[Node], bans: dict[Node, bool]) -> list[Node]:
+    """Drop the saved values that the backward may rebuild from the others.
+
+    Torch's cut charges for each view as if it were a copy, so it can keep both a tensor and its clone.
+    """
+    if not saved:
+        return []
+    nodes = list(saved[0].graph.nodes)
+    stored = {ops.base_of(node) for node in saved}
+    rebuildable: set[Node] = set()
+    for node in nodes:
+        may_rerun = bans.get(node) is False or (ops.is_getitem(node) and ops.is_view(node))
+        if may_rerun and all(source in stored or source in rebuildable for source in node.all_input_nodes):
+            rebuildable.add(node)
+    pending = [node for node in saved if ops.base_of(node) in rebuildable and "recompute" not in node.meta]
+    kept, seen = set(saved) - set(pending), set(pending)
+    while pending:
+        node = pending.pop()
+        if node in rebuildable or ops.is_view(node):
+            pending += [source for source in node.all_input_nodes if source not in seen]
+            seen.update(node.all_input_nodes)
+        else:
+            kept.add(node)
+    return [node for node in nodes if node in kept]

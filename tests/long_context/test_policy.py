@@ -110,6 +110,16 @@ def test_saves_attention_and_the_residual_stream_once_per_block(shape, device):
     assert compiled.count("attention") == 0
 
 
+def test_a_copy_of_attentions_result_is_not_saved_beside_it(weight, device):
+    def block(x):
+        heads = (x @ weight).unflatten(-1, (2, 2)).transpose(1, 2).contiguous()
+        mixed = F.scaled_dot_product_attention(heads, heads, heads)
+        return (mixed.transpose(1, 2).contiguous().flatten(2) @ weight).sum()
+
+    Partitioned(block)(torch.randn(1, 16, 4, device=device))
+    assert ["attention" in op for op in plans()[-1].saved] == [True]
+
+
 def test_a_plain_stack_keeps_some_layers(weight, device):
     def stack(x):
         for _ in range(9):
