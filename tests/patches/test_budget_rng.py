@@ -97,6 +97,21 @@ def test_inside_a_subgraph(device):
     assert wrong_entries(lambda x, weight: region(x, weight) * 2, device, 0.0, backend="aot_eager") == 0
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_fused_attention_is_saved_only_if_it_drops_out(dropout_p):
+    def attend(x):
+        kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+        return kernel(x, x, x, None, True, dropout_p)[0].sin()
+
+    compat.apply("budget_rng", strict=True)
+    graphs = []
+    with config.patch(activation_memory_budget=0.0):
+        # CUDA's kernel can be traced on meta tensors.
+        x = torch.ones(1, 2, 8, 8, device="meta", requires_grad=True)
+        compile_recording(attend, graphs)(x).sum().backward()
+    assert ("aten._scaled_dot_product_efficient_attention.default" in graphs[1]) == (dropout_p == 0)
+
+
 def test_holds_when_the_solver_recomputes_everything(device, monkeypatch):
     compat.apply("budget_rng", strict=True)
     monkeypatch.setattr(partitioners, "solve_min_cut", lambda graph, node_info, *_: (node_info.inputs, set()))
