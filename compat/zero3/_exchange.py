@@ -29,11 +29,11 @@ class Exchange:
         self._gather_numel, self._reduce_numel = limits.prefetch // 2, limits.reduce // 2
 
         self._orders: dict[Hashable, list[Weight]] = {}
+        self._agreement = Agreement(len(weights), self._group, weights[0].device, self._run)
         self.reset()
 
     def reset(self) -> None:
-        """Forget an unfinished pass. It does not communicate: the failure may be another rank's."""
-        self._agreement = Agreement(len(self._weights), self._group, self._weights[0].device, self._run)
+        """Forget an unfinished pass. The failure may be this rank's alone, so nothing shared changes."""
         self._window: set[Weight] = set()
         self._fetched: dict[Weight, Gather] = {}
         self._gradients: dict[Weight, torch.Tensor] = {}

@@ -103,6 +103,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def _inside_pass(self, kind: Hashable) -> Iterator[None]:
+        self._abandon_failed_backward()
         if _in_backward():
             self._begin_backward()
         if self._pass is not None:

@@ -223,6 +223,16 @@ def test_an_empty_parameter_in_a_graph_is_an_error():
         engine(features(0))
 
 
+@on_ranks()
+def test_a_replaced_parameter_is_an_error():
+    engine = make_engine(short_stack())
+    compile_engine(engine)
+    engine.module.layers[1].weight = make_engine(short_stack()).module.layers[1].weight
+    with pytest.raises(RuntimeError, match=r"replacing the parameter layers\.1\.weight"):
+        engine(features(0))
+    assert type(engine.module.layers[0]) is nn.Linear
+
+
 def assert_refused(engine, match, error=None, **arguments):
     import compat.zero3
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from support.ranks import rank_device
 from support.zero3 import (
     Stack,
     assert_same_training,
@@ -88,9 +89,8 @@ def test_one_rank_runs_another_way(way):
 @on_ranks()
 def test_steady_steps_are_bucketed_and_vote_once_a_pass():
     engine, _ = check_against_eager(lambda: make_engine(Stack(depth=32)), plain_loss)
-    with recorded_collectives() as calls:
+    with recorded_collectives() as names:
         engine.backward(plain_loss(engine, 0))
-    names = [name for name, _, _ in calls]
     assert names.count("c10d::allreduce_") == 2
     # On the CPU a gather is one broadcast from each rank.
     assert 6 < len(names) - names.count("c10d::broadcast_") / 2 <= 30  # one for each use would be 127
@@ -133,17 +133,31 @@ def test_a_long_recomputation_does_not_hold_its_weights(backend):
 def test_comm_dtype_is_honoured():
     from compat.autocast import init_autocast_params
 
-    def dtypes_sent(engine):
-        with recorded_collectives() as calls:
-            engine.backward(plain_loss(engine, 0))
-        return {dtypes[0] for name, dtypes, _ in calls if name != "c10d::allreduce_"}
+    def survives_rounding(tensors):
+        return all(tensor.equal(tensor.bfloat16().float()) for tensor in tensors)
 
-    engine = make_engine(Stack(depth=2))
+    for marked in (False, True):
+        engine, whole = make_engine(Stack(depth=2)), Stack(depth=2).to(rank_device())
+        if marked:
+            init_autocast_params(engine, torch.bfloat16)
+            for layer in whole.layers:  # the biases are persistent, and stay as they are
+                layer.weight.data = layer.weight.data.bfloat16().float()
+        compile_engine(engine)
+        torch.testing.assert_close(engine(features(0)), whole(features(0)))
+        actual = train(engine, plain_loss, range(1))
+        assert_same_training(actual, train_unsharded(whole, plain_loss, range(1)), 1e-3)
+        assert survives_rounding(actual["gradients"].values()) == marked
+
+
+@on_ranks()
+def test_one_rank_may_retry_after_bad_input():
+    def loss_of(engine, step):
+        if step == 3 and dist.get_rank() == 0:
+            with pytest.raises((TypeError, RuntimeError)):
+                engine()
+        return plain_loss(engine, step)
+
+    expected = train(make_engine(Stack(depth=4)), plain_loss)
+    engine = make_engine(Stack(depth=4))
     compile_engine(engine)
-    expected = train(engine, plain_loss, range(1))
-    assert dtypes_sent(engine) == {"float"}
-    engine = make_engine(Stack(depth=2))
-    init_autocast_params(engine, torch.bfloat16)
-    compile_engine(engine)
-    assert_same_training(train(engine, plain_loss, range(1)), expected, 1e-2)
-    assert dtypes_sent(engine) == {"c10::BFloat16"}
+    assert_same_training(train(engine, loss_of), expected)

@@ -159,14 +159,11 @@ def model_bytes(engine):
 
 @contextlib.contextmanager
 def recorded_collectives():
-    """Yields a list of the profiler's (name, input dtypes, input shapes), filled on exit."""
-    calls = []
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-    ) as profile:
-        yield calls
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    calls += [(e.name(), e.dtypes(), e.shapes()) for e in events if e.name().startswith("c10d::")]
+    """Yields a list that is filled, on exit, with the name of each collective."""
+    names = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    names += [event.name for event in profile.events() if event.name.startswith("c10d::")]
 
 
 def prepare_deepspeed():
