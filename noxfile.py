@@ -44,7 +44,7 @@ def pytest(session: nox.Session, *arguments: str, **options: object) -> None:
 
 
 def add_test_session(minor: str, release: str) -> None:
-    @nox.session(name=f"tests-torch{minor}", tags=["tests"], venv_params=["--python", PYTHON])
+    @nox.session(name=f"tests-torch{minor}", tags=["tests"], python=PYTHON)
     def tests(session: nox.Session) -> None:
         """Run the suite on one torch release."""
         with environment(session, f"torch=={release}", *GROUPS["test"], *GROUPS["integration"]) as arguments:
@@ -65,14 +65,14 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
 
 
-@nox.session(venv_params=["--python", PYTHON])
+@nox.session(python=PYTHON)
 def types(session: nox.Session) -> None:
     """Run mypy on the source."""
     with environment(session, f"torch=={TORCH[INTEGRATION]}", *GROUPS["types"]):
         session.run("mypy")
 
 
-@nox.session(venv_params=["--python", PYTHON])
+@nox.session(python=PYTHON)
 def bench(session: nox.Session) -> None:
     """Run the long-context benchmark, or with `-- zero3` or `-- fsdp_overhead` another one."""
     with environment(
@@ -82,7 +82,7 @@ def bench(session: nox.Session) -> None:
         session.run("python", "-m", f"benchmarks.{name}", *arguments)
 
 
-@nox.session(venv_params=["--python", PYTHON])
+@nox.session(python=PYTHON)
 def packaging(session: nox.Session) -> None:
     """Install the wheel, the sdist and the git URL outside the checkout, and use each."""
     requirements = [f"torch=={TORCH[INTEGRATION]}", "uv", *GROUPS["test"], *GROUPS["types"]]
@@ -90,7 +90,7 @@ def packaging(session: nox.Session) -> None:
         session.run("pytest", "tests/packaging", *arguments)
 
 
-@nox.session(name="lower-bounds", venv_params=["--python", "3.10"])
+@nox.session(name="lower-bounds", python="3.10")
 def lower_bounds(session: nox.Session) -> None:
     """Run the suite on the oldest Python, and the oldest release of each dependency, that we declare."""
     project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
@@ -109,7 +109,7 @@ def next_torch(session: nox.Session) -> None:
         session.run("torch-compat", "doctor", "--all")
 
 
-@nox.session(name="third-party", venv_params=["--python", PYTHON])
+@nox.session(name="third-party", python=PYTHON)
 @nox.parametrize("minor", [INTEGRATION, list(TORCH)[-1]])
 def third_party(session: nox.Session, minor: str) -> None:
     """Run torch's OpInfo samples and transformers' training tests, with and without the patches."""
@@ -128,10 +128,10 @@ def third_party(session: nox.Session, minor: str) -> None:
         session.run("pip", *download, transformers)
         shutil.unpack_archive(folder / f"{transformers.replace('==', '-')}.tar.gz", folder)
         session.env["TRANSFORMERS_SOURCE"] = str(folder / transformers.replace("==", "-"))
-        pytest(session, "--dist=load", "tests/third_party", *arguments)
+        pytest(session, "--dist=load", "--override-ini=addopts=", "tests/third_party", *arguments)
 
 
-@nox.session(name="support-table", venv_params=["--python", PYTHON])
+@nox.session(name="support-table", python=PYTHON)
 def support_table(session: nox.Session) -> None:
     """Write docs/support.md from the registry."""
     with environment(session, f"torch=={TORCH[INTEGRATION]}"):

@@ -10,6 +10,8 @@ import torch._functorch.config
 import compat
 from examples.llama import Config, Llama
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
 
 def _torch_budget() -> None:
     torch._functorch.config.activation_memory_budget = 0.1

@@ -19,11 +19,10 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.contenders import BASELINE, CONTENDERS, MODELS, build_model, contender
+from benchmarks.contenders import BASELINE, CONTENDERS, DEVICE, MODELS, build_model, contender
 from compat.long_context import plans
 from examples.peak import peak_bytes
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _worker: dict[str, Any] = {}
 
 
@@ -114,7 +113,7 @@ def draw(rows: dict[str, dict[str, Any]], title: str, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
     for (name, row), marker in zip(rows.items(), "os^vDPX*" * len(rows), strict=False):
-        colour = "tab:red" if name.startswith(("min_cut", "peak_memory")) else "tab:gray"
+        colour = "tab:red" if name.startswith("min_cut") else "tab:gray"
         axes.scatter(row["step_s"], row["peak_mib"], 70, colour, marker=marker, label=name)
     axes.set(xlabel="step time (s)", ylabel="peak memory (MiB)", title=title, ylim=(0, None))
     axes.grid(alpha=0.3)
@@ -127,16 +126,14 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, nargs="+", default=[2048, 4096])
     parser.add_argument("--model", choices=MODELS, default="reference")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="NAME")
-    parser.add_argument("--peak-memory", nargs="+", default=[], metavar="SIZE", help="more contenders")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--output", type=Path, default=Path("build/bench"), help="for the charts and the JSON"
     )
     arguments = parser.parse_args()
-    names = arguments.only + [f"peak_memory={size}" for size in arguments.peak_memory]
     arguments.output.mkdir(parents=True, exist_ok=True)
     for sequence in arguments.sequences:
-        rows = compare(names, arguments.model, sequence, arguments.rounds)
+        rows = compare(arguments.only, arguments.model, sequence, arguments.rounds)
         title = f"{arguments.model} model, sequence {sequence}, torch {torch.__version__}, {DEVICE.type}"
         print(title)
         print_table(rows)

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from compat._engine import launch, probes, registry, report, versions
 from compat._engine.errors import PatchError
@@ -63,7 +64,7 @@ def _prepare_run(arguments: argparse.Namespace) -> Callable[[], None]:
         raise ValueError(f"there is no script {target}")
     if not arguments.module:
         _point_out_shadow(os.path.dirname(os.path.abspath(target)))
-    options: dict[str, dict[str, object]] = {}
+    options: dict[str, dict[str, Any]] = {}
     for setting in arguments.settings:
         if not (parts := re.fullmatch(r"(\w+)\.(\w+)=(.+)", setting)):
             raise ValueError(f"--set takes PATCH.OPTION=VALUE, not {setting!r}")

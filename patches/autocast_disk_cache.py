@@ -13,7 +13,7 @@ from compat._engine.declaration import Patch, Probe, Wrap
 
 
 def _add_dtypes_to_key(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    from compat._autocast_dtypes import autocast_dtypes
+    from compat._fixes.autocast_dtypes import autocast_dtypes
 
     original(self, *args, **kwargs)
     self.compat_autocast_dtypes = str(autocast_dtypes())  # the key is a hash of this object's attributes

@@ -12,7 +12,7 @@ from compat._engine.declaration import Patch, Probe, Wrap
 
 
 def _also_guard_autocast(original: Callable[..., None], self: Any, guard: Any) -> None:
-    from compat._autocast_dtypes import autocast_dtypes
+    from compat._fixes.autocast_dtypes import autocast_dtypes
 
     original(self, guard)
     traced_under = autocast_dtypes()

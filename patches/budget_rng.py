@@ -20,7 +20,7 @@ def _also_save_random_results(
 ) -> Any:
     from torch._functorch.partitioners import must_recompute
 
-    from compat._random_nodes import ancestors, draws_random_numbers, is_seeded, results_to_save
+    from compat._fixes.random_nodes import ancestors, draws_random_numbers, is_seeded, results_to_save
 
     saved = original(joint_graph, node_info, *args, **kwargs)
     backward_roots = [node for node in node_info.required_bw_nodes if node.op != "output"]

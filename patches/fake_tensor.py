@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
-from compat._partitioned import TracedAtFullShape, full_form, released_parameter, stand_in
+from compat._fixes.partitioned import TracedAtFullShape, full_form, released_parameter, stand_in
 
 
 def _record_full_shape(original: Callable[..., Any], e: Any, tx: Any, *, source: Any, **kwargs: Any) -> Any:

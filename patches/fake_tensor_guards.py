@@ -13,7 +13,7 @@ import torch
 from compat._engine.declaration import Patch, Probe, Splice
 from compat._engine.errors import Mismatch
 from compat._engine.versions import torch_matches
-from compat._partitioned import TracedAtFullShape, full_form, released_parameter
+from compat._fixes.partitioned import TracedAtFullShape, full_form, released_parameter
 
 
 def _reroute_size_check(tree: ast.FunctionDef, hook: str) -> None:

@@ -25,7 +25,7 @@ def _omit_repeats_of_outputs(
     from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 
     intermediates = original(tx, subtracer, graph_output_vts, *args, **kwargs)
-    if subtracer.source_target != AutogradFunctionApplyVariable._HOP_NAME:
+    if subtracer.source_target != vars(AutogradFunctionApplyVariable)["_HOP_NAME"]:
         return intermediates
     returned = {id(tensor) for tensor in map(_fake_tensor, graph_output_vts) if tensor is not None}
     return [variable for variable in intermediates if id(_fake_tensor(variable)) not in returned]

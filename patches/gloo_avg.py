@@ -17,7 +17,7 @@ _GROUP = "torch.distributed.distributed_c10d:ProcessGroup"
 
 def _is_ignored(group: Any, args: tuple[Any, ...]) -> bool:
     """Whether this is `(outputs, inputs, options)`, as `torch.distributed` calls it, and gloo would sum."""
-    from compat._gloo import runs_on_gloo
+    from compat._fixes.gloo import runs_on_gloo
 
     dist = torch.distributed
     if len(args) != 3 or not isinstance(args[2], dist.ReduceScatterOptions):
@@ -28,7 +28,7 @@ def _is_ignored(group: Any, args: tuple[Any, ...]) -> bool:
 
 
 def _honour_op(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from compat._gloo import reduce_scatter
+    from compat._fixes.gloo import reduce_scatter
 
     if not _is_ignored(args[0], args[1:]):
         return original(*args, **kwargs)

@@ -16,7 +16,7 @@ _MODULE = "torch.distributed._functional_collectives"
 
 def _place_on_gloo(group_name: str, device_type: str) -> tuple[int, int]:
     """This rank and the size of the group; a size of 0 if the group is not on gloo."""
-    from compat._gloo import runs_on_gloo
+    from compat._fixes.gloo import runs_on_gloo
 
     group = torch.distributed.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     return (group.rank(), group.size()) if runs_on_gloo(group, device_type) else (0, 0)
@@ -36,7 +36,7 @@ def _honour_op(
     if not ranks or self.size(scatter_dim) % ranks:  # torch reports the uneven split
         return original(self, reduceOp, scatter_dim, group, tag)
     if reduceOp.lower() == "avg":
-        from compat._gloo import mean_from_sum
+        from compat._fixes.gloo import mean_from_sum
 
         return mean_from_sum(original(self, "sum", scatter_dim, group, tag), ranks)
     size = self.size(scatter_dim) // ranks

@@ -16,7 +16,7 @@ from compat._engine.declaration import Patch, Probe, Wrap
 
 
 def _init_without_a_trace(original: Callable[..., None], optim: Any) -> None:
-    from compat._fresh_optimizer import take_back_step
+    from compat._fixes.fresh_optimizer import take_back_step
 
     was_fresh, groups_before = not optim.state, [dict(group) for group in optim.param_groups]
     original(optim)

@@ -6,7 +6,7 @@ import logging
 import sys
 from typing import Any
 
-from compat._engine.declaration import Edit, Patch
+from compat._engine.declaration import Edit, Patch, edits_here
 from compat._engine.edits import MadeEdit, make_edits, undo_edits
 from compat._engine.errors import PatchError
 from compat._engine.report import State
@@ -17,7 +17,7 @@ log = logging.getLogger("compat")
 class Activation:
     def __init__(self, patch: Patch, options: Any) -> None:
         self.patch, self.options = patch, options
-        self._edits = patch.edits_here()
+        self._edits = edits_here(patch)
         self.modules = list(dict.fromkeys(edit.module for edit in self._edits))
         self.waiting_for = list(self.modules)
         self.failure = ""

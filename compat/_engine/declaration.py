@@ -104,13 +104,15 @@ class Patch:
         if self.options is not None and not dataclasses.is_dataclass(self.options):
             raise TypeError(f"the options of {self.name} must be a dataclass, not {self.options!r}")
 
-    def edits_here(self) -> list[Edit]:
-        return [edit for edit in self.edits if torch_matches(edit.range)]
 
-    def parse_options(self, given: Mapping[str, Any]) -> Any:
-        valid = [field.name for field in dataclasses.fields(self.options)] if self.options else []
-        if unknown := sorted(set(given) - set(valid)):
-            raise ValueError(
-                f"{self.name} has no option {', '.join(unknown)}; its options: {', '.join(valid) or 'none'}"
-            )
-        return self.options(**given) if self.options else None
+def edits_here(patch: Patch) -> list[Edit]:
+    return [edit for edit in patch.edits if torch_matches(edit.range)]
+
+
+def parse_options(patch: Patch, given: Mapping[str, Any]) -> Any:
+    valid = [field.name for field in dataclasses.fields(patch.options)] if patch.options else []
+    if unknown := sorted(set(given) - set(valid)):
+        raise ValueError(
+            f"{patch.name} has no option {', '.join(unknown)}; its options: {', '.join(valid) or 'none'}"
+        )
+    return patch.options(**given) if patch.options else None

@@ -12,7 +12,7 @@ from typing import Any
 from compat._engine import versions
 from compat._engine.activation import Activation, has_compiled_functions, log
 from compat._engine.cache_key import CacheKeyTag
-from compat._engine.declaration import Patch
+from compat._engine.declaration import Patch, edits_here, parse_options
 from compat._engine.errors import PatchError
 from compat._engine.report import PatchStatus, Report, State
 
@@ -52,7 +52,7 @@ def apply_all(skip: Iterable[str] = (), strict: bool = False) -> Report:
     """
     skipped = {lookup(name).name for name in ([skip] if isinstance(skip, str) else skip)}
     wanted = [
-        (patch, patch.parse_options({})) for patch in list(patches.values()) if patch.name not in skipped
+        (patch, parse_options(patch, {})) for patch in list(patches.values()) if patch.name not in skipped
     ]
     _switch_on(wanted, replace=False, strict=strict)
     with _lock:
@@ -63,7 +63,7 @@ def apply_all(skip: Iterable[str] = (), strict: bool = False) -> Report:
 def apply(name: str, /, *, strict: bool = False, **options: Any) -> PatchStatus:
     """Apply one patch. Its options replace those of an earlier call."""
     patch = lookup(name)
-    _switch_on([(patch, patch.parse_options(options))], replace=True, strict=strict)
+    _switch_on([(patch, parse_options(patch, options))], replace=True, strict=strict)
     return status()[name]
 
 
@@ -88,7 +88,7 @@ def revert_all() -> None:
 def applied(name: str, /, *, strict: bool = False, **options: Any) -> Iterator[PatchStatus]:
     """Apply a patch for a block, for the whole process, and then restore what was there before."""
     patch = lookup(name)
-    patch.parse_options(options)
+    parse_options(patch, options)
     before, was_skipped = _active.get(name), name in _skipped_by_caller
     try:
         yield apply(name, strict=strict, **options)
@@ -165,7 +165,7 @@ def _switch_on(wanted: list[tuple[Patch, Any]], *, replace: bool, strict: bool) 
     importlib.import_module("torch.compiler.config")
     for patch, _ in wanted:
         if patch.name in _skipped_by_caller or _state_when_off(patch, version)[0] is State.AVAILABLE:
-            _watch(edit.module for edit in patch.edits_here())
+            _watch(edit.module for edit in edits_here(patch))
     with _lock:
         changed = [patch for patch, options in wanted if _activate(patch, options, replace, version)]
         current = [_active[patch.name] for patch, _ in wanted if patch.name in _active]

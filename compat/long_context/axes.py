@@ -111,7 +111,7 @@ def _reduction(node: Node) -> Signature:
 def _layer_norm(node: Node) -> Signature:
     normalized = len(ops.argument(node, "normalized_shape"))
     labels: Labels = [*range(_rank(node) - normalized), *[None] * normalized]
-    return labels, [labels, *([None] * normalized for _ in ops.operands(node)[1:])]
+    return labels, [labels] + [labels[-normalized:]] * (len(ops.operands(node)) - 1)
 
 
 def _addmm(node: Node) -> Signature:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -49,7 +50,8 @@ class _Loop:
 
     def program(self, tokens: int, chunk: int, use_inductor: bool) -> Program:
         numbers = {read: index for index, read in enumerate(self.inputs)}
-        steps, terms = [], {}
+        steps: list[Any] = []
+        terms: dict[Node, list[int]] = {}
         for node in self.nodes:
             axis = self.schedule.splits[node].result
             operands = [numbers[read] for read in self.schedule.reads(node)]

@@ -65,7 +65,9 @@ def _merge_and_overwrite(kernels: list[tuple[Node, int, set[Node]]], buffers: di
     for node, index, reads in kernels:
         largest = max((buffers[value].size for value in reads), default=0)
         shared = [value for value in reads if buffers[value].size == largest]
-        runs_at = max((i for value in shared for i in readers[value] if i < index + _MERGE_REACH), default=index)
+        runs_at = max(
+            (i for value in shared for i in readers[value] if i < index + _MERGE_REACH), default=index
+        )
         for value in reads:
             buffers[value].last = max(buffers[value].last, runs_at)
         spent = [buffers[value] for value in shared if buffers[value].last == index]

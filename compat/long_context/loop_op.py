@@ -25,7 +25,7 @@ def _window(tensor: Tensor, axis: Axis, tokens: int, start: int, length: int) ->
     return tensor.unflatten(axis.dim, (axis.outer, tokens, axis.inner)).narrow(axis.dim + 1, start, length)
 
 
-def _body(text: str, length: int, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+def _body(text: str, length: int, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
     """Equal blocks have equal programs, so they share what is compiled."""
     key = (text, length, *((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs))
     if key not in _bodies:

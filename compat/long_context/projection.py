@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from compat._engine import registry
+from compat._engine.declaration import parse_options
 from compat._engine.edits import make_edits, undo_edits
 from compat.long_context import hooks, planner
 from compat.long_context.plan import Plan
@@ -28,7 +29,7 @@ def project(
     from torch._functorch.aot_autograd import aot_function
     from torch._inductor.decomposition import select_decomp_table
 
-    parsed = registry.lookup("min_cut").parse_options(options)
+    parsed = parse_options(registry.lookup("min_cut"), options)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError(
             "build the model under FakeTensorMode: on the meta device, attention takes another path"

@@ -5,7 +5,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import compat
-from compat._partitioned import released_parameter
+from compat._fixes.partitioned import released_parameter
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""The algorithms behind the longer patches. Nothing here edits torch."""

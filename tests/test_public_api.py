@@ -1,0 +1,51 @@
+"""What has been released stays. Lines may be added to public_api.txt, and never changed or removed."""
+
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+import compat
+from compat.__main__ import _parser
+from compat._engine import probes, registry
+
+MODULES = ["compat", "compat.autocast", "compat.fsdp", "compat.long_context", "compat.zero3"]
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def describe(name, value):
+    # Torch's own objects differ by release; test_fsdp.py pins their behaviour.
+    ours = getattr(value, "__module__", "").startswith("compat")
+    if ours and (inspect.isfunction(value) or dataclasses.is_dataclass(value)):
+        yield name + parameters(value)
+    else:
+        yield name
+    if ours and inspect.isclass(value):
+        for member, method in vars(value).items():
+            if not member.startswith("_") and inspect.isfunction(method):
+                yield f"{name}.{member}{parameters(method)}"
+
+
+def public_api():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (f"state {state}" for state in compat.State)
+    yield from (f"verdict {verdict}" for verdict in probes.Verdict.__args__)
+    yield f"variable {registry.DISABLE_VARIABLE}"
+    for name, patch in registry.patches.items():
+        yield f"patch {name}{parameters(patch.options) if patch.options else ''}"
+    status = compat.status().as_dict()
+    yield from (f"json {key}" for key in status)
+    yield from (f"json patches.{key}" for key in status["patches"]["min_cut"])
+    for name, command in _parser()._subparsers._group_actions[0].choices.items():
+        yield from (f"command {name} {flag}" for flag in command._option_string_actions)
+
+
+def test_the_public_api_is_the_pinned_one():
+    assert sorted(public_api()) == sorted(Path(__file__).with_name("public_api.txt").read_text().splitlines())
