@@ -78,6 +78,8 @@ class _HuggingFace(torch.nn.Module):
         ).train()
         self.model.loss_type = "ForCausalLM"  # GPT-2 lacks it, and the warning about that breaks the graph
         if size.checkpointing:
+            # The layers set a context variable, which Dynamo refuses inside a checkpoint.
+            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
             self.model.disable_input_require_grads()  # its hook breaks the graph, and no layer is frozen
 

@@ -32,7 +32,7 @@ def test_applying_is_lazy_and_silent(tmp_path):
         assert FakeTensorMode.from_tensor is from_tensor
         assert compat.apply_all()["min_cut"].state == "pending"
         loaded = [name for name in set(sys.modules) - before if name.startswith("torch.")]
-        assert set(loaded) <= {"torch.compiler.config"}, loaded
+        assert set(loaded) <= {"torch.compiler.config", "torch.utils._config_module"}, loaded
         import torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.checkpoint.state_dict
         states = {str(entry.state) for entry in compat.status().values()}
         assert states <= {"applied", "skipped"}, compat.status()

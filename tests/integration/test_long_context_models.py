@@ -13,9 +13,7 @@ transformers = pytest.importorskip("transformers")
 LOSS = "ForCausalLM"  # GPT-2 does not name its loss, and the warning about that breaks the graph
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param("llama", marks=pytest.mark.every_release), "qwen3", "gpt_neox", "gpt2"]
-)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox", "gpt2"])
 def test_family_is_chunked_throughout_and_gets_eagers_gradients(family, device):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
     sizes |= {"num_key_value_heads": 2, "head_dim": 8, "attn_pdrop": 0.0, "tie_word_embeddings": True}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.ranks import rank_device, run_ranks
+from support.zero3 import prepare_deepspeed
 
 import compat
 
@@ -12,6 +13,7 @@ transformers = pytest.importorskip("transformers")
 def train_zero3(patched):
     import deepspeed
 
+    prepare_deepspeed()
     if patched:
         compat.apply_all(strict=True)
     config = transformers.LlamaConfig(

@@ -101,7 +101,8 @@ TRAIN = """
 
     compat.apply("min_cut", min_sequence=8, chunk_tokens=32)
     device = torch.device({device!r})
-    model, inputs = build(Shape(batch=2, sequence=256, vocabulary=512, layers=1), device)
+    # Not narrower: at width 8, torch 2.6's own CPU code gets the embedding's gradient wrong.
+    model, inputs = build(Shape(batch=2, sequence=256, hidden=32, vocabulary=2048, layers=1), device)
     compiled = torch.compile(model)
     error = error_against_eager(compiled, model, inputs)
     peak = peak_bytes(lambda: compiled(*inputs).backward(), device)
@@ -112,7 +113,7 @@ TRAIN = """
 def test_a_second_process_on_a_warm_cache(device, tmp_path, pytestconfig):
     source = TRAIN.format(paths=list(map(str, pytestconfig.getini("pythonpath"))), device=device.type)
     cold, warm = (json.loads(script(source, tmp_path).stdout) for _ in range(2))
-    logits_bytes = 2 * 256 * 512 * 4
+    logits_bytes = 2 * 256 * 2048 * 4
     assert cold[0] <= 1e-5
     assert cold[1] < logits_bytes
     assert cold[2] > 0

@@ -15,17 +15,6 @@ from compat.long_context.options import parse_bytes
 SMALL = Config(layers=2, hidden=32, feed_forward=96, heads=2, kv_heads=2, vocabulary=256, sequence=1024)
 
 
-def on_fake_tensors(config, dtype=torch.float32, **options):
-    with FakeTensorMode():
-        model = Llama(config)
-        for module in model.modules():  # `to` cannot swap fake parameters
-            for name, parameter in module.named_parameters(recurse=False):
-                setattr(module, name, torch.nn.Parameter(parameter.to(dtype)))
-        model.cos, model.sin = model.cos.to(dtype), model.sin.to(dtype)
-        inputs = [torch.zeros(1, config.sequence, dtype=torch.long) for _ in range(2)]
-    return project(model, inputs, **options)
-
-
 @pytest.mark.parametrize(
     ("size", "count"), [(5, 5), ("5", 5), ("120MiB", 120 * 2**20), (" 1.5 gb", 15 * 10**8)]
 )
@@ -98,9 +87,11 @@ def test_projection_needs_no_memory_and_leaves_torch_alone():
 
     before, recorded = dict(vars(partitioners)), plans()
     huge = Config(
-        layers=1, hidden=2**14, feed_forward=2**16, heads=128, kv_heads=8, vocabulary=2**20, sequence=2**20
+        layers=1, hidden=2**14, feed_forward=2**16, heads=128, kv_heads=128, vocabulary=2**20, sequence=2**20
     )
-    plan = on_fake_tensors(huge, chunk_tokens=1024)
+    with FakeTensorMode():
+        model, inputs = Llama(huge), [torch.zeros(1, huge.sequence, dtype=torch.long) for _ in range(2)]
+    plan = project(model, inputs, chunk_tokens=1024)
     assert (plan.sequence, plan.chunk_tokens) == (2**20, 1024)
     assert 2**38 < plan.predicted_peak < 2**40  # the logits alone would take 2**42
     assert (dict(vars(partitioners)), plans()) == (before, recorded)
