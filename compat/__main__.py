@@ -60,7 +60,7 @@ def _prepare_run(arguments: argparse.Namespace) -> Callable[[], None]:
     if not arguments.program:
         raise ValueError("run needs a script, or -m and a module")
     target, *rest = arguments.program
-    if not arguments.module and not os.path.exists(target):
+    if not arguments.module and not os.path.isfile(target):
         raise ValueError(f"there is no script {target}")
     if not arguments.module:
         _point_out_shadow(os.path.dirname(os.path.abspath(target)))
@@ -82,7 +82,7 @@ def _prepare_run(arguments: argparse.Namespace) -> Callable[[], None]:
 
 def _point_out_shadow(folder: str) -> None:
     found = importlib.machinery.PathFinder.find_spec("compat", [folder])
-    if found and found.origin and Path(found.origin).resolve().parent != Path(__file__).resolve().parent:
+    if found and found.origin and not Path(found.origin).with_name("_engine").is_dir():
         print(
             f"torch-compat: {found.origin} shadows torch-compat-shim: in a program started from that folder, "
             "`import compat` finds only one of the two. Rename it.",
@@ -103,7 +103,9 @@ def _parser() -> argparse.ArgumentParser:
     reporting = argparse.ArgumentParser(add_help=False, parents=[shared])
     reporting.add_argument("--json", action="store_true", help="print JSON")
 
-    parser = argparse.ArgumentParser(prog="torch-compat", description="Versioned patches for torch.")
+    parser = argparse.ArgumentParser(
+        prog="torch-compat", description="Versioned patches for torch.", allow_abbrev=False
+    )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True)
     status = commands.add_parser(
@@ -115,7 +117,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("names", nargs="*", metavar="NAME", help="default: every selected patch")
     doctor.add_argument("--all", action="store_true", help="also the patches that are not selected")
     doctor.set_defaults(command=_doctor)
-    run = commands.add_parser("run", parents=[shared], help="apply the patches and run a script")
+    run = commands.add_parser(
+        "run", parents=[shared], allow_abbrev=False, help="apply the patches and run a script"
+    )
     run.add_argument(
         "--set",
         dest="settings",

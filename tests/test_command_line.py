@@ -112,17 +112,24 @@ def test_doctor_judges_downstream_patches_and_fails_on_a_broken_one(tmp_path):
 
 
 JOB = """
-    import json, multiprocessing, sys
+    import atexit, json, multiprocessing, os, pickle, sys
     import compat
-    from sibling import NAME
+    import sibling
 
     at_import = compat.status()["min_cut"]
 
+    def shout(original): return "patched"
+    edits, probe = (compat.Wrap("sibling:name", shout),), compat.Probe(int, 0)
+    compat.register(compat.Patch(name="own", summary="", range=">=2.6", edits=edits, probe=probe))
+
     def describe():
         reverted = compat.status()["fake_tensor"].state
-        return [__name__, sys.argv[1:], at_import.options["peak_memory"], reverted]
+        return [__name__, sys.argv[1:], at_import.options["peak_memory"], reverted, sibling.name()]
 
     if __name__ == "__main__":
+        assert os.path.isabs(__file__)
+        atexit.register(lambda: pickle.dumps(describe) and print("saved", file=sys.stderr))
+        compat.apply("own")
         compat.revert("fake_tensor")
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(json.dumps([describe(), pool.apply(describe)]))
@@ -133,12 +140,14 @@ JOB = """
 @pytest.mark.parametrize(("program", "folder"), [(["src/job.py"], "."), (["-m", "job"], "src")])
 def test_run_keeps_argv_main_and_exit_code_and_reaches_spawned_workers(tmp_path, program, folder):
     write(tmp_path / "src/job.py", JOB)
-    write(tmp_path / "src/sibling.py", "NAME = 1")
-    arguments = ["--set", "x", "-m", "--help"]
+    write(tmp_path / "src/sibling.py", "def name(): return 1")
+    arguments = ["--set", "--s", "-m", "--help"]
     command = ["-m", "compat", "run", "--set", "min_cut.peak_memory=1KiB", *program, *arguments]
-    assert json.loads(python(*command, cwd=tmp_path / folder, code=7).stdout) == [
-        ["__main__", arguments, 1024, "available"],
-        ["__mp_main__", arguments, 1024, "available"],
+    done = python(*command, cwd=tmp_path / folder, code=7)
+    assert "saved" in done.stderr.splitlines()
+    assert json.loads(done.stdout) == [
+        ["__main__", arguments, 1024, "available", "patched"],
+        ["__mp_main__", arguments, 1024, "available", "patched"],
     ]
 
 

@@ -33,7 +33,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: uvx nox --sessions "${{ matrix.session }}"
+      - run: uvx nox --sessions "${{ matrix.session }}" -- --integration
 
   gpu:
     needs: checks
@@ -49,4 +49,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: uvx nox --sessions "${{ matrix.session }}" -- --require-gpu --delete-env
+      - run: uvx nox --sessions "${{ matrix.session }}" -- --integration --require-gpu --delete-env

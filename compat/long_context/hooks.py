@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compat._engine.declaration import Wrap
-from compat.long_context import ops, policy
+from compat.long_context import inputs, ops, policy
 from compat.long_context.options import Options
 from compat.long_context.sequence import find_sequence
 from compat.long_context.tokens import mark_token_axes
@@ -55,11 +55,13 @@ def _choose_saved_values(
     if attempt.will_chunk and not any(map(ops.is_symbolic, joint_graph.nodes)):
         mark_token_axes(sequence.carriers)
     attempt.bans = policy.decide(forward, attempt.recipe)
+    to_copy = inputs.protect(forward, attempt.bans)
     # These two bans keep Inductor's kernels small, and would save several values per block.
     with torch._functorch.config.patch(
         ban_recompute_used_far_apart=False, ban_recompute_long_fusible_chains=False
     ):
-        return policy.drop_redundant(original(joint_graph, node_info, memory_budget), attempt.bans)
+        saved = original(joint_graph, node_info, memory_budget)
+    return inputs.save_copies(policy.drop_redundant(saved, attempt.bans), set(to_copy))
 
 
 def _should_ban(options: Options, original: Callable[[Node], Any], node: Node) -> Any:

@@ -51,6 +51,8 @@ def is_mutation(node: Node) -> bool:
 
 
 def is_view(node: Node) -> bool:
+    if not node.all_input_nodes:  # such as the conjugate of a Python scalar
+        return False
     if is_getitem(node):
         return is_view(node.all_input_nodes[0])
     name = op_name(node)

@@ -141,7 +141,8 @@ def announce(options: Options, plan: Plan) -> None:
     """One line per graph: a warning where the user asked for something that they did not get."""
     recorded.append(plan)
     over_limit = options.peak_memory is not None and plan.predicted_peak > parse_bytes(options.peak_memory)
-    fell_back = plan.strategy != "stock" and plan.fallbacks
+    asked_for_more = options.chunk_tokens or options.recompute_attention or options.peak_memory
+    fell_back = asked_for_more and plan.fallbacks and plan.sequence >= options.min_sequence
     log.log(logging.WARNING if over_limit or fell_back else logging.INFO, "compat: min_cut: %s", plan)
 
 

@@ -23,19 +23,9 @@ def can_recompute_attention(node: Node) -> bool:
     return bool(ops.op_name(node)) and ops.argument(node, "dropout_p", default=1) == 0
 
 
-def _readers_of_mutated_inputs(forward: Sequence[Node]) -> set[Node]:
-    """Run again in the backward, these would read what the forward has since overwritten."""
-    graph = forward[0].graph
-    mutated = {ops.base_of(node.all_input_nodes[0]) for node in graph.nodes if ops.is_mutation(node)}
-    return {
-        node for node in forward if any(ops.base_of(source) in mutated for source in node.all_input_nodes)
-    }
-
-
 def decide(forward: Sequence[Node], recipe: Recipe) -> dict[Node, bool]:
     """Whether to ban each node from recomputation. Nodes left out are torch's to judge."""
     anchors = find_anchors(forward)
-    saved = anchors | _readers_of_mutated_inputs(forward)
     # With nothing saved around it, a recomputed attention would pull in every block before it.
     attention = [
         node
@@ -53,7 +43,7 @@ def decide(forward: Sequence[Node], recipe: Recipe) -> dict[Node, bool]:
             continue
         if "recompute" in node.meta:  # the user's checkpoint region or save policy
             continue
-        if node in saved or not (ops.is_pure(node) or node in recomputed_attention):
+        if node in anchors or not (ops.is_pure(node) or node in recomputed_attention):
             bans[node] = True
         elif ops.op_name(node) not in ops.REDUCTIONS:  # small, so torch's reasons to save them stand
             bans[node] = False

@@ -101,12 +101,9 @@ def test_saves_attention_and_the_residual_stream_once_per_block(shape, device):
     compiled = Partitioned(model)
     assert error_against_eager(compiled, model, inputs) <= 1e-5
     stream = shape.sequence * shape.hidden * 4
-    large = {
-        op: size // stream
-        for op, size in plans()[-1].saved.items()
-        if "attention" not in op and size >= stream
-    }
-    assert sum(large.values()) == shape.layers + 1
+    # Beside attention's results, and the clones of biases.
+    sizes = [size for op, size in plans()[-1].saved.items() if "attention" not in op and op != "clone"]
+    assert sum(size // stream for size in sizes) == shape.layers + 1
     assert compiled.count("attention") == 0
 
 
@@ -156,6 +153,35 @@ def test_a_buffer_that_the_forward_overwrites_is_not_read_again(weight, device):
         gradients(f, (x, torch.ones(4, device=device)), [weight]) for f in (Partitioned(function), function)
     )
     assert relative_error(got, want) <= 1e-5
+
+
+@pytest.mark.parametrize("chunk_tokens", [None, 4])
+@pytest.mark.parametrize("rows", [1, 16, 400], ids=["copied", "as large as its reader", "reader saved"])
+def test_inputs_that_autograd_does_not_save_may_change_before_the_backward(
+    weight, device, rows, chunk_tokens
+):
+    compat.apply("min_cut", min_sequence=16, chunk_tokens=chunk_tokens)
+
+    def function(x, offset):
+        return ((F.layer_norm(x * 2, (4,)) @ weight + offset[:16]).tanh() @ weight).square().sum()
+
+    results = []
+    for run in (Partitioned(function), function):
+        torch.manual_seed(0)
+        x, offset = torch.randn(1, 16, 4, device=device), torch.randn(rows, 4, device=device)
+        loss = run(x, offset)
+        offset.data.add_(1)
+        x.add_(1)
+        results.append(torch.autograd.grad(loss, weight))
+    assert (plans()[-1].strategy, plans()[-1].chunk_tokens) == ("recompute", chunk_tokens)
+    torch.testing.assert_close(*results)
+
+
+def test_under_autocast_no_copy_of_a_weight_is_saved(device):
+    model, inputs = build(Shape(sequence=16, hidden=64, layers=1), device)
+    with torch.autocast(device.type, torch.bfloat16):
+        Partitioned(model)(*inputs)
+    assert sum(plans()[-1].saved.values()) < model.blocks[0].qkv.weight.numel() * 2
 
 
 ATTENTION = {
@@ -272,17 +298,20 @@ def test_sizes_that_depend_on_data(weight, device):
 def test_inductor_keeps_dropout_masks_and_its_cache_apart(device):
     identity = torch.eye(8, device=device, requires_grad=True)
 
-    def function(x):
-        return F.dropout(F.dropout(x @ identity, 0.5) @ identity, 0.5)
+    def function(x, zeros):
+        return F.dropout(F.dropout(x @ identity + zeros, 0.5) @ identity, 0.5)
 
     misses = []
     for _ in ("patched", "stock"):
         torch.compiler.reset()
         counters.clear()
         x = torch.ones(1, 16, 8, device=device, requires_grad=True)
-        y = torch.compile(function)(x)
+        zeros = torch.zeros(8, device=device)
+        y = torch.compile(function)(x, zeros)
+        zeros.data.fill_(torch.nan)  # Inductor must not optimize away the copy of this input
         y.sum().backward()
         assert torch.equal(x.grad, y)
+        assert identity.grad.isfinite().all()
         misses.append(counters["inductor"]["fxgraph_cache_miss"])
         compat.revert_all()
     assert plans()[-1].strategy == "recompute"
