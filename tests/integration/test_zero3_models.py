@@ -123,7 +123,10 @@ def checkpointing(name, backend, reentrant=False):
         return make_engine(model)
 
     # Llama's attention sets a context variable, which Dynamo otherwise refuses inside a checkpoint.
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+    if name == "llama" and compat.torch_matches("<2.10"):
+        pytest.skip("Dynamo cannot trace a checkpointed Llama layer before torch 2.10")
+    settings = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True} if name == "llama" else {}
+    with torch._dynamo.config.patch(settings):
         check_against_eager(build, backend=backend)
 
 
@@ -223,6 +226,7 @@ FEATURES = {
 }
 VARIATIONS = ("reentrant_checkpointing", "generate_with_lora")
 USUAL = [(feature, "llama", "aot_eager") for feature in FEATURES if feature not in VARIATIONS]
+USUAL.append(("checkpointing", "gpt2", "aot_eager"))
 OTHERS = [
     case
     for case in itertools.product(FEATURES, ("llama", "gpt2"), ("aot_eager", "inductor"))
