@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch.fx import Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from compat.long_context import ops
 
@@ -64,6 +63,8 @@ def protect(forward: Sequence[Node], bans: dict[Node, bool]) -> list[Node]:
 
 def save_copies(saved: Sequence[Node], to_copy: Collection[Node]) -> list[Node]:
     """Make the graph read a clone of each of these inputs that the backward needs."""
+    from torch.utils.checkpoint import CheckpointPolicy  # slow to import, and `import compat` gets here
+
     copies = {}
     for value in dict.fromkeys(base for base in map(ops.base_of, saved) if base in to_copy):
         graph = value.graph

@@ -15,6 +15,7 @@ from support.zero3 import (
     model_bytes,
     on_ranks,
     plain_loss,
+    settled_stats,
     train,
 )
 from torch import nn
@@ -79,7 +80,7 @@ def test_disabled_frame_releases_and_gathers_again():
     outside = matrix_ids(engine)[1:]
     before = handle.stats().total_gathers
     loss = plain_loss(engine, 0)
-    stats = handle.stats()
+    stats = settled_stats(handle)
     assert stats.held_param_ids == ()
     assert stats.last_gathered_param_ids == stats.last_released_param_ids == outside
     assert stats.total_gathers == before + len(outside)
@@ -102,7 +103,7 @@ def test_no_weight_waits_for_backward(case):
         build, tolerance=tolerance, backend="eager" if case == "eager" else "aot_eager"
     )
     loss = plain_loss(engine, 0)
-    before = handle.stats()
+    before = settled_stats(handle)
     engine.backward(loss)
     assert before.held_param_ids == ()
     assert handle.stats().peak_gathered_bytes < model_bytes(engine) / 3
@@ -132,10 +133,10 @@ def test_a_weight_that_the_model_keeps_is_reported():
     engine = make_engine(Keeps())
     handle = compile_engine(engine, fullgraph=False)
     engine(features(0))
-    assert handle.stats().held_param_ids == (engine.module.layers[2].weight.ds_id,)
+    assert settled_stats(handle).held_param_ids == (engine.module.layers[2].weight.ds_id,)
     assert handle.stats().last_released_param_ids == ()
     del engine.module.kept
-    assert handle.stats().held_param_ids == ()
+    assert settled_stats(handle).held_param_ids == ()
 
 
 @on_ranks()
@@ -190,7 +191,7 @@ def test_an_exception_restores_everything(where):
     assert all(type(layer) is nn.Linear and layer.weight.numel() == 0 for layer in engine.module.layers)
     assert nn.functional.linear is linear
     assert "forward" not in vars(engine.module)
-    assert handle.stats().held_param_ids == ()
+    assert settled_stats(handle).held_param_ids == ()
     engine.optimizer.zero_grad()
     expected["losses"] = expected["losses"][4:]
     assert_same_training(train(engine, plain_loss, range(4, 8)), expected)

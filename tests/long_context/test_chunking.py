@@ -94,15 +94,16 @@ def test_a_mutated_buffer_and_returned_activations(device):
 TRAIN = """
     import json, sys, torch, compat
     sys.path[:0] = {paths!r}
+    from llama import Config, Llama
     from peak import peak_bytes
     from support.compiling import error_against_eager
-    from support.decoders import Shape, build
     from torch._dynamo.utils import counters
 
     compat.apply("min_cut", min_sequence=8, chunk_tokens=32)
     device = torch.device({device!r})
-    # Not narrower: at width 8, torch 2.6's own CPU code gets the embedding's gradient wrong.
-    model, inputs = build(Shape(batch=2, sequence=256, hidden=32, vocabulary=2048, layers=1), device)
+    config = Config(layers=1, hidden=32, feed_forward=48, heads=2, kv_heads=2, vocabulary=2048, sequence=256)
+    torch.manual_seed(0)
+    model, inputs = Llama(config).to(device), [torch.randint(2048, (2, 256), device=device) for _ in "il"]
     compiled = torch.compile(model)
     error = error_against_eager(compiled, model, inputs)
     peak = peak_bytes(lambda: compiled(*inputs).backward(), device)

@@ -153,6 +153,14 @@ def check_against_eager(build, loss_of=lm_loss, steps=range(4), tolerance=1e-5, 
     return engine, handle
 
 
+def settled_stats(handle):
+    """gloo's threads may hold a buffer for a moment after its collective has been waited for."""
+    deadline = time.monotonic() + 2
+    while handle.stats().held_param_ids and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return handle.stats()
+
+
 def model_bytes(engine):
     return sum(param.ds_numel * param.element_size() for param in engine.module.parameters())
 
@@ -230,6 +238,8 @@ def on_ranks(*cases, world=2):
         def test(case, request):
             if request.node.nodeid not in _outcomes:
                 items = request.session.items
+                if hasattr(request.config, "workerinput"):  # xdist gives the other files to other workers
+                    items = [item for item in items if item.path == request.node.path]
                 peers = [
                     item for item in items if getattr(getattr(item, "function", None), "world", None) == world
                 ]
