@@ -24,9 +24,7 @@ def measure(model_name: str, name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="*", choices=MODELS, default=["llama", "qwen3", "gpt2", "gpt_neox"]
-    )
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=["llama", "qwen3", "gpt2", "gpt_neox"])
     parser.add_argument("--limits", nargs="*", type=int, default=[600, 340, 165, 100, 80], metavar="MIB")
     arguments = parser.parse_args()
     torch._functorch.config.enable_autograd_cache = False  # a cached graph has no plan to show
