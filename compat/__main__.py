@@ -56,7 +56,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(bool(failed))
 
 
-def _prepare_run(arguments: argparse.Namespace) -> Callable[[], None]:
+def _prepare_run(arguments: argparse.Namespace, for_script: list[str]) -> Callable[[], None]:
     if not arguments.program:
         raise ValueError("run needs a script, or -m and a module")
     target, *rest = arguments.program
@@ -75,8 +75,7 @@ def _prepare_run(arguments: argparse.Namespace) -> Callable[[], None]:
     for name, values in options.items():
         registry.apply(name, **values)
     registry.apply_all(strict=arguments.strict)
-    # The deepspeed launcher puts this first, but it is meant for the script.
-    rest[:0] = [f"--local_rank={arguments.local_rank}"] * (arguments.local_rank is not None)
+    rest[:0] = for_script
     return functools.partial(launch.run, target, rest, as_module=arguments.module, imports=arguments.imports)
 
 
@@ -106,7 +105,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-compat", description="Versioned patches for torch.", allow_abbrev=False
     )
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True)
     status = commands.add_parser(
         "status", parents=[reporting], help="show which patches are selected (default)"
@@ -137,7 +135,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     words = sys.argv[1:]
-    if not words or (words[0].startswith("-") and not words[0].startswith(("-h", "--help", "--local_rank"))):
+    # The launchers of deepspeed and torch.distributed.launch put this first, but it is meant for the script.
+    for_script = [words.pop(0)] if words and re.match(r"--local[-_]rank=", words[0]) else []
+    if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
         words.insert(0, "status")
     arguments = _parser().parse_args(words)
     _point_out_shadow(os.getcwd())
@@ -147,7 +147,7 @@ def main() -> int:
             importlib.import_module(module)
         if arguments.command:
             return int(arguments.command(arguments))
-        run_program = _prepare_run(arguments)
+        run_program = _prepare_run(arguments, for_script)
     except (ValueError, ImportError, PatchError) as error:
         print(f"torch-compat: {error}", file=sys.stderr)
         return 2

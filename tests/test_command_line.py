@@ -157,6 +157,13 @@ RANK_JOB = """
 """
 
 
+@pytest.mark.parametrize("flag", ["--local_rank=1", "--local-rank=1"])
+def test_a_launchers_rank_flag_reaches_the_script(tmp_path, flag):
+    write(tmp_path / "job.py", "import sys; open('argv', 'w').write(str(sys.argv[1:]))")
+    python("-m", "compat", flag, "run", "job.py", "a", cwd=tmp_path)
+    assert (tmp_path / "argv").read_text() == str([flag, "a"])
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
 def test_run_under_a_launcher(tmp_path, launcher):

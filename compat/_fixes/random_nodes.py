@@ -6,27 +6,16 @@ from typing import Any
 import torch
 from torch import fx
 
+from compat._nodes import argument, is_seeded
+
 # Arguments that switch an op's randomness off when they are 0 or False.
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
-
-
-def _argument(node: fx.Node, name: str) -> Any:
-    """The value of an operator's argument, or None if it has no such argument."""
-    for position, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        if argument.name == name:
-            given = node.args[position] if position < len(node.args) else argument.default_value
-            return node.kwargs.get(name, given)
-    return None
-
-
-def is_seeded(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def _may_draw(op: Any) -> bool:
     # Attention kernels from other libraries take `dropout_p`, but seldom carry the tag.
     return isinstance(op, torch._ops.OpOverload) and (
-        is_seeded(op) or any(argument.name == "dropout_p" for argument in op._schema.arguments)
+        is_seeded(op) or any(parameter.name == "dropout_p" for parameter in op._schema.arguments)
     )
 
 
@@ -41,7 +30,7 @@ def _subgraph_nodes(node: fx.Node) -> Iterator[fx.Node]:
 def draws_random_numbers(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return any(map(_may_draw, node.args)) or any(map(draws_random_numbers, _subgraph_nodes(node)))
-    return _may_draw(node.target) and not any(_argument(node, name) == 0 for name in _SWITCHES)
+    return _may_draw(node.target) and not any(argument(node, name) == 0 for name in _SWITCHES)
 
 
 def ancestors(roots: Iterable[fx.Node], stop_at: Iterable[fx.Node] = ()) -> set[fx.Node]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from compat._nodes import argument
 from compat.long_context import ops
 
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"})
@@ -37,7 +38,7 @@ def _rank(node: Node) -> int:
 
 
 def _dim(node: Node, rank: int) -> int:
-    return int(ops.argument(node, "dim") or 0) % max(rank, 1)
+    return int(argument(node, "dim") or 0) % max(rank, 1)
 
 
 def _broadcast_labels(operand: Node, node: Node) -> Labels:
@@ -69,14 +70,12 @@ def _along_dim(node: Node) -> Signature | None:
 
 def _slice(node: Node) -> Signature | None:
     # A slice that keeps the size keeps everything, and does so for a chunk too.
-    keeps_all = ops.argument(node, "start") in (0, None) and ops.argument(node, "step") == 1
+    keeps_all = argument(node, "start") in (0, None) and argument(node, "step") == 1
     return _all_but(node, set()) if keeps_all else _along_dim(node)
 
 
 def _pad(node: Node) -> Signature | None:
-    padded = {
-        _rank(node) - 1 - index // 2 for index, amount in enumerate(ops.argument(node, "pad")) if amount
-    }
+    padded = {_rank(node) - 1 - index // 2 for index, amount in enumerate(argument(node, "pad")) if amount}
     return _all_but(node, padded)
 
 
@@ -84,11 +83,11 @@ def _permute(node: Node) -> Signature:
     rank, name = _rank(node), ops.op_name(node)
     order = [*range(rank)]
     if name == "permute":
-        order = [dim % rank for dim in ops.argument(node, "dims")]
+        order = [dim % rank for dim in argument(node, "dims")]
     elif name == "t":
         order.reverse()
     elif rank:
-        first, second = ops.argument(node, "dim0"), ops.argument(node, "dim1")
+        first, second = argument(node, "dim0"), argument(node, "dim1")
         order[first], order[second] = order[second], order[first]
     return [*order], [[*range(rank)]]
 
@@ -100,7 +99,7 @@ def _select(node: Node) -> Signature:
 
 
 def _reduction(node: Node) -> Signature:
-    rank, dims = _rank(node.all_input_nodes[0]), ops.argument(node, "dim")
+    rank, dims = _rank(node.all_input_nodes[0]), argument(node, "dim")
     dims = [dims] if isinstance(dims, int) else dims
     reduced = {dim % max(rank, 1) for dim in dims or range(rank)}
     kept: Labels = [None if dim in reduced else dim for dim in range(rank)]
@@ -109,7 +108,7 @@ def _reduction(node: Node) -> Signature:
 
 
 def _layer_norm(node: Node) -> Signature:
-    normalized = len(ops.argument(node, "normalized_shape"))
+    normalized = len(argument(node, "normalized_shape"))
     labels: Labels = [*range(_rank(node) - normalized), *[None] * normalized]
     return labels, [labels] + [labels[-normalized:]] * (len(ops.operands(node)) - 1)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule, Node
 
+from compat._nodes import argument
 from compat.long_context import ops
 
 # In a node's metadata: bytes that the op holds only while it runs.
@@ -24,7 +25,7 @@ def _is_fusible(node: Node) -> bool:
 def _scratch(node: Node) -> int:
     if "flash_attention_for_cpu" in (name := ops.op_name(node)):
         # Each thread holds a block of scores, and in the backward one of their gradients.
-        query, key = (ops.shape(ops.argument(node, operand))[-2] for operand in ("query", "key"))
+        query, key = (ops.shape(argument(node, operand))[-2] for operand in ("query", "key"))
         return torch.get_num_threads() * min(query, 256) * min(key, 512) * (8 if "backward" in name else 4)
     return int(node.meta.get(SCRATCH, 0))
 
@@ -155,7 +156,7 @@ def _flops(node: Node) -> int:
     if name in ops.MATMULS:
         return 2 * math.prod(ops.shape(node)) * ops.shape(ops.operands(node)[-1])[-2]
     if "scaled_dot_product" in name:
-        query, key = (ops.shape(ops.argument(node, operand)) for operand in ("query", "key"))
+        query, key = (ops.shape(argument(node, operand)) for operand in ("query", "key"))
         # Two products forward and five backward, with no discount for a causal mask, as torch counts them.
         return 2 * math.prod(query) * key[-2] * (5 if "backward" in name else 2)
     return 0

@@ -8,6 +8,8 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from compat._nodes import is_seeded
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -38,10 +40,6 @@ def op_name(node: Node) -> str:
     return name if target.namespace == "aten" or (target.namespace == "prims" and name in _PRIMS) else ""
 
 
-def _tags(node: Node) -> Any:
-    return getattr(node.target, "tags", ())
-
-
 def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
 
@@ -67,9 +65,9 @@ def base_of(node: Node) -> Node:
 
 def is_elementwise(node: Node) -> bool:
     name = op_name(node)
-    if not name or is_mutation(node) or torch.Tag.nondeterministic_seeded in _tags(node):
+    if not name or is_mutation(node) or is_seeded(node.target):
         return False
-    return name in _ELEMENTWISE or torch.Tag.pointwise in _tags(node)
+    return name in _ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def is_pure(node: Node) -> bool:
@@ -88,16 +86,6 @@ def is_attention(node: Node) -> bool:
         return False
     name = str(node.target).lower()
     return "attention" in name or "attn" in name
-
-
-def argument(node: Node, name: str, default: Any = None) -> Any:
-    """An op's argument by its name in the schema."""
-    for position, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        if parameter.name == name:
-            if position < len(node.args):
-                return node.args[position]
-            return node.kwargs.get(name, parameter.default_value)
-    return default
 
 
 def operands(node: Node) -> list[Node]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from compat._nodes import argument
 from compat.long_context import ops
 from compat.long_context.anchors import find_anchors, streams_around_attention
 
@@ -20,7 +21,7 @@ class Recipe:
 
 def can_recompute_attention(node: Node) -> bool:
     """Torch's own kernels are pure unless they draw a dropout mask."""
-    return bool(ops.op_name(node)) and ops.argument(node, "dropout_p", default=1) == 0
+    return bool(ops.op_name(node)) and argument(node, "dropout_p", default=1) == 0
 
 
 def decide(forward: Sequence[Node], recipe: Recipe) -> dict[Node, bool]:

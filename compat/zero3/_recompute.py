@@ -9,6 +9,7 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compat._nodes import is_seeded
 from compat.zero3._ops import gather
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ def _is_cheap_and_weight_sized(node: torch.fx.Node) -> bool:
     target = node.target
     if target in _COPIES:
         return True
-    if not isinstance(target, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
+    if not isinstance(target, torch._ops.OpOverload) or is_seeded(target):
         return False
     return target.is_view or torch.Tag.pointwise in target.tags
 
