@@ -3,6 +3,9 @@
 DTensor runs some ops on each rank's part and reduces afterwards, though the op and the pending reduction do
 not commute. For those we take the path of any non-linear op, which reduces first. An in-place add cannot take
 that path, since it would change a temporary; it raises, as it does from 2.11.
+
+Before 2.9 that path has a fault of its own: it reuses the scalars of the first such call. We put the caller's
+back, or `x + 5` after `x + 1` would add 1.
 """
 
 from collections.abc import Callable
@@ -65,6 +68,17 @@ def _pointwise(original: Callable[..., Any], *args: Any) -> Any:
     return original(*mesh, schema, linearity if commutes else False)
 
 
+def _keep_scalars(original: Callable[..., None], op_info: Any, suggested_input_schema: Any) -> None:
+    given, op = op_info.local_args, op_info.schema.op
+    original(op_info, suggested_input_schema)
+    # Other ops, such as views, have their sizes rewritten on purpose.
+    if torch.Tag.pointwise in op.tags or op._opname.startswith("_foreach_"):
+        op_info.local_args = tuple(
+            new if hasattr(spec, "placements") else old
+            for spec, old, new in zip(op_info.flat_args_schema, given, op_info.local_args, strict=True)
+        )
+
+
 def _forget_earlier_decisions() -> bool:
     """DTensor caches how it places each op, and would go on using what it chose before the patch."""
     from torch.distributed.tensor._api import DTensor
@@ -95,6 +109,11 @@ PATCH = Patch(
         Wrap(f"{_OPS}._math_ops:common_reduction_strategy", _reduction, in_place=True, range="<2.10"),
         Wrap(f"{_OPS}._pointwise_ops:pointwise_strategy", _pointwise, in_place=True),
         Wrap(f"{_OPS}._pointwise_ops:list_pointwise_strategy", _pointwise, in_place=True),
+        Wrap(
+            "torch.distributed.tensor._dispatch:OpDispatcher.redistribute_local_args",
+            _keep_scalars,
+            range="<2.9",
+        ),
         Provide(f"{_OPS}._pointwise_ops:_compat_cleared_cache", _forget_earlier_decisions),
     ),
     probe=Probe(_probe, [5.0, [4.0, 5.0]], ranks=2),

@@ -23,8 +23,12 @@ OPS = {
     "add a scalar": lambda x: x + 1,
     "add to a scalar": lambda x: 1 + x,
     "foreach add": lambda x: torch._foreach_add([x], 1)[0],
+    "add another scalar": lambda x: x + 5,
+    "foreach add of another scalar": lambda x: torch._foreach_add([x], 5)[0],
     "add to itself": lambda x: x + x,
     "negative factor": lambda x: x * -2,
+    "another factor": lambda x: x * 3,
+    "two powers": lambda x: x**2 + x**3,
 }
 
 
