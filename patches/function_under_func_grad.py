@@ -5,6 +5,9 @@ the transform differentiates that. Where this would happen we put the call into 
 `allow_in_graph` does, and AOTAutograd traces it by eager's rules. A graph break would not do: after one
 inside `torch.func.vjp`, the compiled pullback returns zeros.
 
+`vmap` hides in the same way that an input requires grad, also from an ordinary `backward()`. Where Dynamo
+does notice, it builds a Function of its own that the transforms refuse. The whole call mends both.
+
 Dynamo cannot guard what a whole call reads. A Function that reads Python state is left alone, with a warning.
 """
 
@@ -22,26 +25,30 @@ from compat._engine.declaration import Patch, Probe, Wrap
 log = logging.getLogger("compat")
 
 
-def _is_tracked_by_transform(tensor: Any) -> bool:
-    functorch = torch._C._functorch
+def _needs_grad_under_transform(variable: Any) -> bool:
+    functorch, tensor = torch._C._functorch, variable.as_proxy().node.meta.get("example_value")
     while isinstance(tensor, torch.Tensor) and functorch.is_functorch_wrapped_tensor(tensor):
-        if functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad:
+        inner = functorch.get_unwrapped(tensor)
+        if tensor.requires_grad or inner.requires_grad:
             return True
-        tensor = functorch.get_unwrapped(tensor)
+        tensor = inner
     return False
 
 
-def _would_lose_backward(arguments: Any) -> bool:
+def _tensor_variables(arguments: Any) -> list[Any]:
     from torch._dynamo.variables import TensorVariable, VariableTracker
 
-    if not (torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()):
-        return False
     variables: list[Any] = []
     VariableTracker.visit(variables.append, arguments)
-    tensors = [variable for variable in variables if isinstance(variable, TensorVariable)]
-    return all(tensor.requires_grad is False for tensor in tensors) and any(
-        _is_tracked_by_transform(tensor.as_proxy().node.meta.get("example_value")) for tensor in tensors
-    )
+    return [variable for variable in variables if isinstance(variable, TensorVariable)]
+
+
+def _suits_transforms(kind: Any) -> bool:
+    """Eager refuses any other Function, but a compiled job may have run it all along."""
+    base, functorch = torch.autograd.Function, torch._C._functorch
+    in_vmap = any(level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack())
+    has_rule = kind.generate_vmap_rule or kind.vmap is not base.vmap
+    return kind.setup_context is not base.setup_context and (has_rule or not in_vmap)
 
 
 def _reads_only_arguments(function: Any, seen: set[Any]) -> bool:
@@ -55,6 +62,8 @@ def _reads_only_arguments(function: Any, seen: set[Any]) -> bool:
         return True
     seen.add(function)
     named = [*inspect.getclosurevars(function).nonlocals.values(), *_globals_read(function)]
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    named += [value for value in defaults if not isinstance(value, int | float | str | torch.dtype | None)]
     return all(_reads_only_arguments(value, seen) for value in named)
 
 
@@ -73,12 +82,16 @@ def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args
     from torch._dynamo.variables.builder import wrap_fx_proxy
     from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 
-    if not _would_lose_backward((args, kwargs)):
+    in_transform = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
+    tensors = _tensor_variables((args, kwargs)) if in_transform else []
+    if not any(map(_needs_grad_under_transform, tensors)):
         return original(self, tx, args, kwargs)
-    methods = (self.fn_cls.forward, self.fn_cls.setup_context, self.fn_cls.backward)
+    methods = (self.fn_cls.forward, self.fn_cls.setup_context, self.fn_cls.backward, self.fn_cls.vmap)
     plain = (TensorVariable, SymNodeVariable, ConstantVariable)
-    if all(_reads_only_arguments(method, set()) for method in methods) and all(
-        isinstance(argument.realize(), plain) for argument in (*args, *kwargs.values())
+    if (
+        _suits_transforms(self.fn_cls)
+        and all(_reads_only_arguments(method, set()) for method in methods)
+        and all(isinstance(argument.realize(), plain) for argument in (*args, *kwargs.values()))
     ):
         if self.source:
             install_guard(self.source.make_guard(GuardBuilder.ID_MATCH))
@@ -86,13 +99,14 @@ def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args
         return wrap_fx_proxy(
             tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
         )
-    log.warning(
-        "compat: this torch ignores %s.backward under a compiled torch.func transform, so the gradient may "
-        "be wrong. function_under_func_grad mends only a Function that takes tensors and constants and "
-        "reads no other Python state. Make it one, or pass the class to torch.compiler.allow_in_graph, or "
-        "use torch 2.15 or later",
-        self.fn_cls.__name__,
-    )
+    if all(tensor.requires_grad is False for tensor in tensors):  # or else Dynamo does not inline it
+        log.warning(
+            "compat: this torch ignores %s.backward under a compiled torch.func transform, so the gradient "
+            "may be wrong. function_under_func_grad mends only a Function that runs under the transform in "
+            "eager, takes tensors and constants, and reads no other Python state. Make it one, or pass the "
+            "class to torch.compiler.allow_in_graph",
+            self.fn_cls.__name__,
+        )
     return original(self, tx, args, kwargs)
 
 

@@ -31,6 +31,8 @@ TRANSFORMS = {
     "grad": grad(loss),
     "vjp": lambda x: vjp(loss, x)[1](x.new_ones(()))[0],
     "jacrev": jacrev(loss),
+    "grad through an earlier op": grad(lambda x: loss(x + 1)),
+    "vmap of grad through an earlier op": vmap(grad(lambda x: loss(x + 1))),
     "vmap of grad": vmap(grad(loss)),
     "grad of vmap": grad(lambda x: vmap(loss)(x).sum()),
     "dict of parameters": lambda x: grad(lambda parameters: loss(parameters["w"]))({"w": x})["w"],
@@ -50,6 +52,12 @@ def compiled(function):
 def test_custom_backward_is_used(transform, device):
     x = torch.randn(2, 3, device=device)
     torch.testing.assert_close(compiled(transform)(x), torch.full_like(x, 2))
+
+
+def test_an_ordinary_backward_through_vmap(device):
+    x = torch.randn(2, 3, device=device, requires_grad=True)
+    compiled(vmap(loss))(x).sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 2))
 
 
 class Power(torch.autograd.Function):
@@ -98,3 +106,22 @@ def test_a_function_that_reads_python_state_gets_a_warning(follows_advice, devic
     gradient = compiled(grad(lambda x: Sloped.apply(x)))(torch.ones((), device=device))
     assert ("ignores Sloped.backward" in caplog.text) != follows_advice
     assert gradient == (3 if follows_advice else 0)
+
+
+def test_state_in_a_default_argument_is_not_frozen(device, caplog):
+    class Sloped(Round):
+        @staticmethod
+        def backward(ctx, gradient, settings=SETTINGS):
+            return gradient * settings["slope"]
+
+    compiled(grad(lambda x: Sloped.apply(x)))(torch.ones((), device=device))
+    assert "ignores Sloped.backward" in caplog.text
+
+
+def test_a_function_that_eager_refuses_runs_as_in_stock_with_a_warning(device, caplog):
+    class NoRule(Round):
+        generate_vmap_rule = False
+
+    x = torch.tensor([[0.3, 1.6]], device=device, requires_grad=True)
+    assert compiled(vmap(lambda x: NoRule.apply(x)))(x).tolist() == [[0, 2]]
+    assert "ignores NoRule.backward" in caplog.text
