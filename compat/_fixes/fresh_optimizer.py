@@ -81,8 +81,20 @@ def _same(before: Any, now: Any) -> bool:
     return type(before) is type(now) and before == now
 
 
+def _all_same(before: list[Any], now: list[Any]) -> bool:
+    return len(before) == len(now) and all(map(_same, before, now))
+
+
+def _summarize_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> list[Any]:
+    state = optimizer.state.get(parameter, {})
+    return list(_summaries([state[name] for name in sorted(state, key=str)]))
+
+
 class _Placeholder:
-    """A step hook that drops the dummy step's state before the first real step, unless it was overwritten."""
+    """A step hook that drops the dummy step's state before the first real step, unless it was overwritten.
+
+    A parameter keeps its state until its first gradient: a checkpoint that lacks it would not load.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, groups_before: list[dict[str, Any]]) -> None:
         self.groups_before = groups_before
@@ -93,26 +105,39 @@ class _Placeholder:
         ]
         self.fingerprint = self._fingerprint(optimizer)
         self.is_spent = False
+        self.idle: dict[torch.Tensor, list[Any]] = {}
 
     def _fingerprint(self, optimizer: torch.optim.Optimizer) -> list[Any]:
-        values = []
+        values: list[Any] = []
         for group, keys in zip(optimizer.param_groups, self.changed_keys, strict=False):
-            values += [group.get(key) for key in keys]
+            values += _summaries([group.get(key) for key in keys])
             for parameter in group["params"]:
-                state = optimizer.state.get(parameter, {})
-                values += [state[name] for name in sorted(state, key=str)]
-        return list(_summaries(values))
+                values += _summarize_state(optimizer, parameter)
+        return values
 
     def __call__(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if not self.is_spent:
             torch.compiler.disable(self._drop_if_untouched)(optimizer)
+        elif self.idle:
+            torch.compiler.disable(self._drop_at_first_gradient)(optimizer)
+
+    def _drop_at_first_gradient(self, optimizer: torch.optim.Optimizer) -> None:
+        for parameter in [parameter for parameter in self.idle if parameter.grad is not None]:
+            if _all_same(self.idle.pop(parameter), _summarize_state(optimizer, parameter)):
+                del optimizer.state[parameter]
 
     def _drop_if_untouched(self, optimizer: torch.optim.Optimizer) -> None:
         self.is_spent = True
-        now = self._fingerprint(optimizer)
-        if len(now) != len(self.fingerprint) or not all(map(_same, self.fingerprint, now)):
+        if not _all_same(self.fingerprint, self._fingerprint(optimizer)):
             return
-        optimizer.state.clear()
+        parameters = [
+            p for group in optimizer.param_groups for p in group["params"] if optimizer.state.get(p)
+        ]
+        # With no gradient at all they come from a closure, and we cannot tell which will get one.
+        if any(p.grad is not None for p in parameters):
+            self.idle = {p: _summarize_state(optimizer, p) for p in parameters if p.grad is None}
+        for owner in [owner for owner in optimizer.state if owner not in self.idle]:
+            del optimizer.state[owner]
         for group, before, keys in zip(
             optimizer.param_groups, self.groups_before, self.changed_keys, strict=False
         ):

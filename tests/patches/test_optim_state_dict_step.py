@@ -24,6 +24,8 @@ class CountsInItsGroup(optim.Optimizer):
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
                 scale = self.state[parameter].setdefault("scale", torch.ones_like(parameter))
                 scale.mul_(0.5).add_(parameter.grad.abs())
                 parameter -= group["lr"] * parameter.grad / scale / group["step"]
@@ -118,6 +120,33 @@ def test_reading_in_mid_training_changes_nothing(name, fresh):
     train(model, optimizer, steps=1)
     get_optimizer_state_dict(model, optimizer)
     assert train(model, optimizer, steps=2) == train(*fresh(OPTIMIZERS[name]))
+
+
+def train_weight_alone(model, optimizer):
+    model.weight.square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("name", ["Adam", "Rprop", "dampened SGD", "not torch's"])
+def test_a_parameter_with_no_gradient_yet_stays_in_the_checkpoint(name, fresh, tmp_path):
+    read, unread = fresh(OPTIMIZERS[name]), fresh(OPTIMIZERS[name])
+    get_optimizer_state_dict(*read)
+    for job in (read, read, unread, unread):
+        train_weight_alone(*job)
+    dcp.save(get_optimizer_state_dict(*read), checkpoint_id=tmp_path)
+    dcp.load(get_optimizer_state_dict(*fresh(OPTIMIZERS[name])), checkpoint_id=tmp_path)
+    assert train(*read) == train(*unread)
+
+
+def test_a_step_with_a_closure_starts_afresh(fresh):
+    def step(model, optimizer):
+        optimizer.step(lambda: model.weight.sum().backward())
+        return model.weight.tolist()
+
+    read, unread = fresh(OPTIMIZERS["dampened SGD"]), fresh(OPTIMIZERS["dampened SGD"])
+    get_optimizer_state_dict(*read)
+    assert step(*read) == step(*unread)
 
 
 def test_state_that_cannot_be_compared_is_left_with_a_warning(fresh, caplog):
