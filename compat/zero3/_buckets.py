@@ -40,6 +40,7 @@ class Gather:
         self._world = dist.get_world_size(group)
         starts = itertools.accumulate((weight.shard_numel for weight in weights), initial=0)
         self._starts = dict(zip(weights, starts, strict=False))
+        self._versions = {weight: weight.shard_version for weight in weights}
         shards = [weight.param.ds_tensor.to(weight.device, dtype, non_blocking=True) for weight in weights]
         rows = shards[0].new_empty(self._world, sum(weight.shard_numel for weight in weights))
         mine = torch.cat(shards, out=rows[dist.get_rank(group)])
@@ -59,6 +60,10 @@ class Gather:
     def wait(self) -> None:
         while self._works:
             self._works.pop().wait()
+
+    def is_stale(self, weight: Weight) -> bool:
+        """Whether the weight has been written since, as under `GatheredParameters` in a forward."""
+        return weight.shard_version != self._versions[weight]
 
     def take(self, weight: Weight, again: bool) -> torch.Tensor:
         """The whole weight, in a storage of its own. Pass `again` if it will be taken once more."""

@@ -115,8 +115,9 @@ class Exchange:
 
     def _move_window(self, window: set[Weight]) -> None:
         self._window = window
-        for weight in [weight for weight in self._fetched if weight not in window]:
-            self._fetched.pop(weight).wait()
+        for weight, gather in list(self._fetched.items()):
+            if weight not in window or gather.is_stale(weight):
+                self._fetched.pop(weight).wait()
 
     def _reduce_gradients(self) -> None:
         if self._gradients:

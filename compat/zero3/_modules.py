@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
 
@@ -38,6 +39,20 @@ def _gathering_class(original: type, names: tuple[str, ...]) -> type:
     namespace: dict[str, object] = {name: _gathering_property(name) for name in names}
     namespace.update(__module__=original.__module__, __qualname__=original.__qualname__)
     return type(original)(original.__name__, (original,), namespace)
+
+
+class _FixedParameters(ZeROOrderedDict):  # type: ignore[misc]
+    """A module's `_parameters` during a pass. The properties would go on serving a replaced parameter."""
+
+    @torch.compiler.disable
+    def __setitem__(self, name: str, value: Any) -> None:
+        present = self.get(name)
+        if hasattr(present, "ds_id") and value is not present:
+            raise unsupported(
+                f"replacing a parameter ({type(self._parent_module).__name__}.{name}) during forward, "
+                "as torch.func.functional_call does"
+            )
+        super().__setitem__(name, value)
 
 
 _eager_linear = torch.compiler.disable(zero3_linear_wrap)
@@ -74,6 +89,8 @@ class GatheringModules:
                 vars(module)["_zero3_weights"] = owned
                 self._classes.append((module, original))
                 object.__setattr__(module, "__class__", _gathering_class(original, tuple(owned)))
+                if type(module._parameters) is ZeROOrderedDict:
+                    module._parameters.__class__ = _FixedParameters
         if torch.nn.functional.linear is zero3_linear_wrap:
             torch.nn.functional.linear = _linear
             self._replaced_linear = True
@@ -82,6 +99,8 @@ class GatheringModules:
         for module, original in self._classes:
             object.__setattr__(module, "__class__", original)
             del vars(module)["_zero3_weights"]
+            if type(module._parameters) is _FixedParameters:
+                module._parameters.__class__ = ZeROOrderedDict
         self._classes.clear()
         if self._replaced_linear and torch.nn.functional.linear is _linear:
             torch.nn.functional.linear = zero3_linear_wrap

@@ -1,6 +1,6 @@
 """What we do not support, found before anything is changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import deepspeed
@@ -17,6 +17,7 @@ TESTED_DEEPSPEED = ">=0.20.2,<0.21"
 
 _OFFLOAD_INTERNALS = ("forward_hooks", "backward_hooks", "fwd_pre_hook")
 _OPTIMIZER_INTERNALS = (
+    "_grad_acc_hooks",
     "_leaf_module_hooks",
     "backward_prologue",
     "fp16_groups",
@@ -45,11 +46,24 @@ def check_engine(engine: Any) -> None:
     for find in (_unsupported_features, _missing_internals, _unsupported_layouts):
         for what in find(engine):
             raise unsupported(what)
+    check_gradient_hooks(engine, partitioned_parameters(engine.module))
 
 
 def check_autograd() -> None:
     if compiled_autograd_enabled() or torch._dynamo.config.compiled_autograd:
         raise unsupported("compiled autograd")
+
+
+def check_gradient_hooks(engine: Any, params: Iterable[Any]) -> None:
+    """Gradients go straight to this engine's optimizer, so no hook on a parameter would see them."""
+    own = {handle.id for handle in getattr(engine.optimizer, "_grad_acc_hooks", ())}
+    for param in params:
+        if param._backward_hooks or not own.issuperset(param._post_accumulate_grad_hooks or ()):
+            name = next((name for name, each in engine.module.named_parameters() if each is param), "?")
+            raise unsupported(
+                f"gradient hooks on a parameter ({name}): they would never run. A second engine for the "
+                "same model adds some, so remove the handle before calling deepspeed.initialize() again"
+            )
 
 
 def _unsupported_features(engine: Any) -> Iterator[str]:

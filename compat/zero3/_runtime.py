@@ -13,7 +13,7 @@ from compat.zero3._fallback import Fallback
 from compat.zero3._hooks import ZeroHooks
 from compat.zero3._ledger import Ledger
 from compat.zero3._modules import GatheringModules
-from compat.zero3._refusals import check_autograd, partitioned_parameters, unsupported
+from compat.zero3._refusals import check_autograd, check_gradient_hooks, partitioned_parameters, unsupported
 from compat.zero3._weight import Weight
 
 _ABSENT = object()
@@ -34,6 +34,13 @@ def _override(undo: contextlib.ExitStack, owner: object, name: str, value: objec
         undo.callback(attributes.__setitem__, name, before)
 
 
+class _Entrance(functools.partial[Any]):
+    """Stands in for a module's call. RNNs and parametrized modules would deep-copy it with themselves."""
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None
+
+
 class Runtime:
     def __init__(self, engine: Any, compiler: Callable[[Any], Any]) -> None:
         self._engine, self._root = engine, engine.module
@@ -48,6 +55,11 @@ class Runtime:
         self._hooks = ZeroHooks(engine.optimizer)
         # Users call submodules directly too, and PEFT's `generate` never calls the root.
         self._entrances = [module for module in self._root.modules() if partitioned_parameters(module)]
+        by_id = {id(weight.param): weight for weight in self._weights}
+        self._weights_under: dict[Hashable, list[Weight]] = {
+            position: [by_id[id(param)] for param in partitioned_parameters(module)]
+            for position, module in enumerate(self._entrances)
+        }
         self._installation: contextlib.ExitStack | None = None
         self._pass: contextlib.ExitStack | None = None
         self._kind: Hashable = None
@@ -58,8 +70,10 @@ class Runtime:
         undo.callback(self._hooks.restore)
         for position, module in enumerate(self._entrances):
             # Unlike `forward`, this attribute encloses the hooks and is left out of copies and pickles.
-            _override(undo, module, "_compiled_call_impl", functools.partial(self._call, module, position))
-        undo.callback(self._root.register_forward_pre_hook(self._disarm).remove)
+            _override(undo, module, "_compiled_call_impl", _Entrance(self._call, module, position))
+        # Not a bound method, which would take the engine along into a deep copy of the model.
+        disarm = torch.compiler.disable(lambda *_: self._modules.disarm())
+        undo.callback(self._root.register_forward_pre_hook(disarm).remove)
         _override(undo, self._engine, "compile", _refuse_second_compile)
         optimizer = self._engine.optimizer
         if hasattr(optimizer, "backward_prologue"):
@@ -92,10 +106,6 @@ class Runtime:
         with self._inside_pass(position):
             return module._call_impl(*args, **kwargs)
 
-    @torch.compiler.disable
-    def _disarm(self, *_: object) -> None:
-        self._modules.disarm()
-
     def _backward_prologue(self, original: Callable[[], None]) -> None:
         # DeepSpeed queues its epilogue next, so ours has delivered the gradients by then.
         self._begin_backward()
@@ -111,9 +121,11 @@ class Runtime:
             return
         opened = self._open(kind)
         try:
-            self._gather_persistent()  # they are absent before the first step and after a skipped one
-            # With everything gathered, as for `generate` under GatheredParameters, ranks go their own ways.
-            may_be_alone = all(weight.resident for weight in self._weights)
+            weights = self._weights_under.get(kind, self._weights)
+            if not all(weight.resident for weight in weights):
+                self._gather_persistent()  # they are absent before the first step and after a skipped one
+            # With the module gathered, as for `generate` under GatheredParameters, ranks go their own ways.
+            may_be_alone = all(weight.resident for weight in weights)
             self.ledger.note_forward()
             with self.fallback.forward():
                 yield
@@ -134,6 +146,7 @@ class Runtime:
         if self._installation is None:
             raise RuntimeError("this backward belongs to a forward that ran before handle.remove()")
         check_autograd()
+        check_gradient_hooks(self._engine, (weight.param for weight in self._weights))
         self._hooks.suspend()
         with contextlib.ExitStack() as undo:
             _override(undo, self._root, "forward", self._compile(self._root.forward))

@@ -57,6 +57,11 @@ class Weight:
     def partitioned(self) -> bool:
         return bool(self.param.ds_status is ZeroParamStatus.NOT_AVAILABLE)
 
+    @property
+    def shard_version(self) -> int:
+        shard = self.param.ds_tensor
+        return 0 if shard.is_inference() else int(shard._version)
+
     def make_resident(self, whole: torch.Tensor) -> None:
         self.param.data = whole
         self.param.ds_status = ZeroParamStatus.AVAILABLE

@@ -1,5 +1,6 @@
 """DeepSpeed stays the engine: its options, checkpoints and hooks work, and what cannot is refused."""
 
+import copy
 import functools
 
 import pytest
@@ -134,7 +135,8 @@ def snapshot(engine):
     state = [nn.functional.linear, set(vars(engine)), set(vars(engine.optimizer))]
     for module in engine.module.modules():
         hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
-        state += [type(module), set(vars(module)), [list(kind.items()) for kind in hooks]]
+        state += [type(module), type(module._parameters), set(vars(module))]
+        state += [list(kind.items()) for kind in hooks]
     return state
 
 
@@ -196,6 +198,54 @@ def test_one_rank_may_run_alone_on_gathered_parameters():
 
 
 @on_ranks()
+def test_one_rank_may_run_alone_on_a_gathered_submodule():
+    from deepspeed.runtime.zero import GatheredParameters
+
+    expected = train(make_engine(short_stack()), plain_loss)
+    engine = make_engine(short_stack())
+    compile_engine(engine)
+    layer, x = engine.module.layers[1], features(0)
+    with torch.no_grad(), GatheredParameters(list(layer.parameters())):
+        for _ in range(dist.get_rank() * 2):
+            torch.testing.assert_close(layer(x), x @ layer.weight.t() + layer.bias)
+    assert_same_training(train(engine, plain_loss), expected)
+
+
+@on_ranks()
+def test_a_deep_copy_is_a_model_of_its_own():
+    from deepspeed.runtime.zero import GatheredParameters
+
+    def build():
+        return nn.Sequential(short_stack(), nn.GRU(16, 16))
+
+    engine = make_engine(build())
+    compile_engine(engine)
+    with GatheredParameters(list(engine.module.parameters())):
+        twin = copy.deepcopy(engine.module)
+    torch.testing.assert_close(twin.state_dict(), build().to(engine.device).state_dict())
+    assert all(module._compiled_call_impl is None for module in twin.modules())
+
+
+@on_ranks()
+def test_a_second_engine_needs_the_handle_removed():
+    results = []
+    for compiled in (False, True):
+        model = short_stack()
+        first = make_engine(model)
+        handle = compile_engine(first, fullgraph=False) if compiled else None
+        train(first, plain_loss)
+        first.destroy()
+        second = make_engine(model)
+        if compiled:
+            with pytest.raises(RuntimeError, match="second engine"):
+                second(features(0))
+            handle.remove()
+        results.append((train(second, plain_loss), len(model.layers[0]._forward_pre_hooks)))
+    assert_same_training(results[1][0], results[0][0])
+    assert results[1][1] == results[0][1]  # the destroyed engine's hooks stay away
+
+
+@on_ranks()
 def test_another_backend_works_with_a_warning():
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -233,6 +283,25 @@ def test_a_replaced_parameter_is_an_error():
     assert type(engine.module.layers[0]) is nn.Linear
 
 
+@on_ranks((True,), (False,))
+def test_a_parameter_replaced_in_forward_is_an_error(in_graph):
+    def substituted(layer, x):
+        return torch.func.functional_call(layer, {"weight": torch.eye(16, device=x.device)}, (x,))
+
+    call = substituted if in_graph else torch.compiler.disable(substituted)
+
+    class Substitutes(Stack):
+        def forward(self, x, substitute=False):
+            return call(self.layers[1], x) if substitute else super().forward(x)
+
+    expected = train(make_engine(Substitutes(depth=3)), plain_loss)
+    engine = make_engine(Substitutes(depth=3))
+    compile_engine(engine, fullgraph=False)
+    with pytest.raises(RuntimeError, match=r"replacing a parameter \(Linear\.weight\)"):
+        engine(features(0), substitute=True)
+    assert_same_training(train(engine, plain_loss), expected)
+
+
 def assert_refused(engine, match, error=None, **arguments):
     import compat.zero3
 
@@ -240,6 +309,20 @@ def assert_refused(engine, match, error=None, **arguments):
     with pytest.raises(error or compat.zero3.UnsupportedError, match=match):
         compat.zero3.compile(engine, **arguments)
     assert snapshot(engine) == before
+
+
+@on_ranks(("register_hook",), ("register_post_accumulate_grad_hook",))
+def test_a_gradient_hook_is_refused(register):
+    expected = train(make_engine(short_stack()), plain_loss)
+    engine = make_engine(short_stack())
+    add_hook = functools.partial(getattr(engine.module.layers[1].weight, register), lambda _: None)
+    match = r"gradient hooks on a parameter \(layers\.1\.weight\)"
+    with add_hook():
+        assert_refused(engine, match)
+    compile_engine(engine)
+    with add_hook(), pytest.raises(RuntimeError, match=match):
+        engine(features(0))
+    assert_same_training(train(engine, plain_loss), expected)
 
 
 @on_ranks()

@@ -164,6 +164,34 @@ def test_persistent_and_user_gathered_parameters_stay():
     torch.testing.assert_close(inside.item(), results[0]["losses"][0].item())
 
 
+@on_ranks()
+def test_a_weight_updated_in_forward_is_not_served_from_the_prefetch():
+    from deepspeed.runtime.zero import GatheredParameters
+
+    class Momentum(Stack):
+        def forward(self, x):
+            x = self.layers[0](x)
+            self.update()
+            return self.layers[2](self.layers[1](x))
+
+        @torch.compiler.disable
+        def update(self):
+            params = list(self.layers[1].parameters())
+            with GatheredParameters(params, modifier_rank=0):
+                for param in params:
+                    param.data.mul_(0.9)
+
+    def build(zero=()):
+        model = Momentum()
+        model.layers[1].requires_grad_(False)
+        return make_engine(model, zero)
+
+    expected = train(build(NO_PREFETCH), plain_loss)
+    engine = build()
+    compile_engine(engine, fullgraph=False)
+    assert_same_training(train(engine, plain_loss), expected)
+
+
 @on_ranks(("forward",), ("backward",))
 def test_an_exception_restores_everything(where):
     def fail(*_):
