@@ -7,6 +7,7 @@ inside `torch.func.vjp`, the compiled pullback returns zeros.
 
 `vmap` hides in the same way that an input requires grad, also from an ordinary `backward()`. Where Dynamo
 does notice, it builds a Function of its own that the transforms refuse. The whole call mends both.
+Torch 2.15 mends a plain `grad` only: not `vmap`, nor the second derivative, which comes out as zero.
 
 Dynamo cannot guard what a whole call reads. A Function that reads Python state is left alone, with a warning.
 """
@@ -43,12 +44,15 @@ def _tensor_variables(arguments: Any) -> list[Any]:
     return [variable for variable in variables if isinstance(variable, TensorVariable)]
 
 
+def _active_transforms() -> list[str]:
+    return [level.key().name for level in torch._C._functorch.get_interpreter_stack()]
+
+
 def _suits_transforms(kind: Any) -> bool:
     """Eager refuses any other Function, but a compiled job may have run it all along."""
-    base, functorch = torch.autograd.Function, torch._C._functorch
-    in_vmap = any(level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack())
+    base = torch.autograd.Function
     has_rule = kind.generate_vmap_rule or kind.vmap is not base.vmap
-    return kind.setup_context is not base.setup_context and (has_rule or not in_vmap)
+    return kind.setup_context is not base.setup_context and (has_rule or "Vmap" not in _active_transforms())
 
 
 def _reads_only_arguments(function: Any, seen: set[Any]) -> bool:
@@ -99,7 +103,9 @@ def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args
         return wrap_fx_proxy(
             tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
         )
-    if all(tensor.requires_grad is False for tensor in tensors):  # or else Dynamo does not inline it
+    result = original(self, tx, args, kwargs)  # may break the graph, which leaves the call to eager
+    is_inlined = all(tensor.requires_grad is False for tensor in tensors)
+    if is_inlined or _active_transforms().count("Grad") > 1:
         log.warning(
             "compat: this torch ignores %s.backward under a compiled torch.func transform, so the gradient "
             "may be wrong. function_under_func_grad mends only a Function that runs under the transform in "
@@ -107,10 +113,12 @@ def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args
             "class to torch.compiler.allow_in_graph",
             self.fn_cls.__name__,
         )
-    return original(self, tx, args, kwargs)
+    return result
 
 
 class _StraightThroughRound(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(x: torch.Tensor) -> torch.Tensor:
         return x.round()
@@ -124,17 +132,22 @@ class _StraightThroughRound(torch.autograd.Function):
         return gradient
 
 
-def _probe() -> torch.Tensor:
-    gradient = torch.func.grad(lambda x: _StraightThroughRound.apply(x).sum())
-    return torch.compile(gradient, backend="aot_eager")(torch.tensor([0.3, 1.6]))
+def _probe() -> list[torch.Tensor]:
+    def loss(x: torch.Tensor) -> torch.Tensor:
+        return _StraightThroughRound.apply(x).sum()
+
+    x = torch.tensor([0.3, 1.6])
+    by_transform = torch.compile(torch.func.grad(loss), backend="aot_eager")(x)
+    batched = torch.compile(torch.func.vmap(loss), backend="aot_eager")(x.requires_grad_())
+    return [by_transform, *torch.autograd.grad(batched.sum(), x)]
 
 
 PATCH = Patch(
     name="function_under_func_grad",
-    summary="Compiled torch.func.grad ignores the backward of an autograd.Function",
-    range=">=2.6,<2.15",
+    summary="Compiled torch.func.grad or vmap ignores the backward of an autograd.Function",
+    range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/193279",
     edits=(Wrap("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply", _keep_custom_backward),),
-    probe=Probe(_probe, [1.0, 1.0]),
+    probe=Probe(_probe, [[1.0, 1.0], [1.0, 1.0]]),
     changes_compiled_code=True,
 )

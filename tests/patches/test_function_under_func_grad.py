@@ -4,8 +4,6 @@ from torch.func import grad, jacrev, vjp, vmap
 
 import compat
 
-pytestmark = pytest.mark.skipif(compat.torch_matches(">=2.15"), reason="torch has the fix")
-
 
 class Round(torch.autograd.Function):
     generate_vmap_rule = True
@@ -94,6 +92,12 @@ def test_another_function_recompiles(device):
 SETTINGS = {"slope": 3}
 
 
+def slope_through_vmap(kind, device):
+    x = torch.ones(1, device=device, requires_grad=True)
+    compiled(vmap(lambda x: kind.apply(x)))(x).backward()
+    return x.grad.item()
+
+
 @pytest.mark.parametrize("follows_advice", [False, True])
 def test_a_function_that_reads_python_state_gets_a_warning(follows_advice, device, caplog):
     class Sloped(Round):
@@ -103,9 +107,19 @@ def test_a_function_that_reads_python_state_gets_a_warning(follows_advice, devic
 
     if follows_advice:
         torch.compiler.allow_in_graph(Sloped)
-    gradient = compiled(grad(lambda x: Sloped.apply(x)))(torch.ones((), device=device))
+    gradient = slope_through_vmap(Sloped, device)
     assert ("ignores Sloped.backward" in caplog.text) != follows_advice
     assert gradient == (3 if follows_advice else 0)
+
+
+def test_a_second_derivative_that_is_not_mended_gets_a_warning(device, caplog):
+    class Sloped(Power):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0] * SETTINGS["slope"], None
+
+    compiled(grad(grad(lambda x: Sloped.apply(x, 3))))(torch.ones((), device=device))
+    assert "ignores Sloped.backward" in caplog.text
 
 
 def test_state_in_a_default_argument_is_not_frozen(device, caplog):
@@ -114,10 +128,11 @@ def test_state_in_a_default_argument_is_not_frozen(device, caplog):
         def backward(ctx, gradient, settings=SETTINGS):
             return gradient * settings["slope"]
 
-    compiled(grad(lambda x: Sloped.apply(x)))(torch.ones((), device=device))
+    slope_through_vmap(Sloped, device)
     assert "ignores Sloped.backward" in caplog.text
 
 
+@pytest.mark.skipif(compat.torch_matches(">=2.16"), reason="torch refuses it too")
 def test_a_function_that_eager_refuses_runs_as_in_stock_with_a_warning(device, caplog):
     class NoRule(Round):
         generate_vmap_rule = False
