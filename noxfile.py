@@ -96,7 +96,7 @@ def lower_bounds(session: nox.Session) -> None:
     project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["deepspeed"]
     oldest = [requirement.replace(">=", "==") for requirement in declared]
-    models = [requirement for requirement in GROUPS["integration"] if "deepspeed" not in requirement]
+    models = ["transformers==4.51.3", "accelerate"]  # runs on this Python, and this torch can trace it
     with environment(session, *oldest, *GROUPS["test"], *models) as arguments:
         pytest(session, f"--expect-torch={RELEASES[0]}", "-m", "every_release or not integration", *arguments)
 
