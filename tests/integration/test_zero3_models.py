@@ -53,7 +53,7 @@ def needs_traceable(name):
 @pytest.mark.every_release
 @on_ranks(("llama", "aot_eager"), ("gpt2", "aot_eager"), ("llama", "inductor"), ("gpt2", "inductor"))
 def test_trains_in_one_graph(name, backend):
-    with needs_traceable(name):
+    with needs_traceable(name), compat.applied("cpu_scatter_add"):
         engine, handle = check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
     assert handle.stats().total_gathers == 0
     assert 0 < handle.stats().peak_gathered_bytes < model_bytes(engine)

@@ -99,6 +99,7 @@ TRAIN = """
     from support.compiling import error_against_eager
     from torch._dynamo.utils import counters
 
+    compat.apply_all()
     compat.apply("min_cut", min_sequence=8, chunk_tokens=32)
     device = torch.device({device!r})
     config = Config(layers=1, hidden=32, feed_forward=48, heads=2, kv_heads=2, vocabulary=2048, sequence=256)
