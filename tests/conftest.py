@@ -56,6 +56,15 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.fixture
+def caplog(caplog):
+    """Our records alone: torch logs some of its own at a process's first compile."""
+    ours = logging.Filter("compat")
+    caplog.handler.addFilter(ours)
+    yield caplog
+    caplog.handler.removeFilter(ours)
+
+
 @pytest.fixture(autouse=True)
 def stock_torch():
     torch.manual_seed(0)
