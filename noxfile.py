@@ -16,6 +16,8 @@ PYTHON = "3.11"
 # This release runs every integration test. The others run those marked every_release.
 INTEGRATION = "2.9"
 BENCHMARKED = "2.13"
+# The oldest release whose wheel is built for CUDA 13, which the simulated device answers for.
+SIMULATED = "2.11"
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv"
@@ -55,6 +57,16 @@ def add_test_session(minor: str, release: str) -> None:
 
 for minor, release in TORCH.items():
     add_test_session(minor, release)
+
+
+@nox.session(name="simulated-cuda", python=PYTHON)
+def simulated_cuda(session: nox.Session) -> None:
+    """Run torch's CUDA code on a device that computes nothing, and test structure and memory."""
+    requirements = [f"torch=={TORCH[SIMULATED]}", *GROUPS["test"], *GROUPS["integration"]]
+    with environment(session, *requirements) as arguments:
+        launcher = ["python", "tests/simulated_cuda/run.py", "-m", "pytest", "-n2", "--dist=loadfile"]
+        only_these = "--override-ini=testpaths=tests/simulated_cuda"  # unless the arguments name others
+        session.run(*launcher, only_these, "--require-gpu", *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

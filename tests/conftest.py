@@ -13,8 +13,11 @@ os.environ.pop("TORCH_COMPAT_DISABLE", None)
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from simulated_cuda import device as simulated_device
 
 import compat
+
+simulated_device.configure()
 
 if not torch.cuda.is_available():
     os.environ["DS_ACCELERATOR"] = "cpu"
