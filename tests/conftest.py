@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from simulated_cuda import device as simulated_device
+from support import ranks
 
 import compat
 
@@ -32,7 +33,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail unless CUDA is present")
+    parser.addoption("--require-gpu", action="store_true", help="fail without CUDA; never fall back to gloo")
     parser.addoption("--expect-torch", metavar="RELEASE", help="fail unless this torch is installed")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
@@ -40,6 +41,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch finds no CUDA device")
+    ranks.skip_instead_of_gloo = config.getoption("--require-gpu")
     if (release := config.getoption("--expect-torch")) and not compat.torch_matches(f"=={release}"):
         raise pytest.UsageError(f"expected torch {release}, found {torch.__version__}")
 

@@ -1,11 +1,13 @@
-"""The child process that runs probes. It imports torch once, then forks for each probe and rank."""
+"""The child process that runs probes. Each probe and rank gets a fresh process from it."""
 
 import contextlib
+import importlib
 import json
 import logging
 import multiprocessing
 import os
 import pickle
+import re
 import sys
 import tempfile
 import time
@@ -22,6 +24,8 @@ from compat._engine import registry
 from compat._engine.errors import CannotProbe
 from compat._engine.probes import Job, Outcome
 
+_NO_DISTRIBUTED = Outcome("cannot run", "this torch was built without torch.distributed")
+
 
 def _plain(value: Any) -> Any:
     """A value that can be compared and shown: tensors become lists, and floats are rounded."""
@@ -36,6 +40,20 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | str | None) else str(value)
 
 
+def _import_what_probes_use() -> None:
+    for name in ["torch._inductor.compile_fx", "torch.distributed.fsdp"]:
+        with contextlib.suppress(Exception):  # a probe that needs it reports the error itself
+            importlib.import_module(name)
+
+
+def _join_group(ranks: int, rank: int, folder: str) -> None:
+    try:
+        store = dist.FileStore(os.path.join(folder, "store"), ranks)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    except (RuntimeError, ValueError) as error:
+        raise CannotProbe(f"a gloo group does not start here: {error}") from error
+
+
 def _run_rank(job: Job, rank: int, folder: str) -> Outcome:
     probe = job.patch.probe
     try:
@@ -43,7 +61,7 @@ def _run_rank(job: Job, rank: int, folder: str) -> Outcome:
             registry.register(patch)
             registry.apply(patch.name, strict=True)
         if probe.ranks:
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=probe.ranks)
+            _join_group(probe.ranks, rank, folder)
         torch.manual_seed(0)
         got, want = _plain(probe.run()), _plain(probe.want)
         if probe.ranks:
@@ -51,6 +69,8 @@ def _run_rank(job: Job, rank: int, folder: str) -> Outcome:
     except CannotProbe as reason:
         return Outcome("cannot run", str(reason))
     except Exception as error:
+        if not dist.is_available() and re.search(r"torch\Wdistributed|c10d", traceback.format_exc()):
+            return _NO_DISTRIBUTED
         message = " ".join(str(error).split())[:300]
         return Outcome("wrong", f"raised {type(error).__name__}: {message}", traceback.format_exc())
     return Outcome("right", f"got {got}") if got == want else Outcome("wrong", f"got {got}, not {want}")
@@ -58,13 +78,32 @@ def _run_rank(job: Job, rank: int, folder: str) -> Outcome:
 
 def _report_rank(job: Job, rank: int, folder: str) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    warnings.simplefilter("ignore")
+    logging.getLogger("compat").setLevel(logging.ERROR)
+    registry.revert_all()  # importing a downstream patch may have applied something
+    _import_what_probes_use()
     Path(folder, f"rank{rank}").write_bytes(pickle.dumps(_run_rank(job, rank, folder)))
 
 
-def _run_job(job: Job) -> Outcome:
-    probe, fork = job.patch.probe, multiprocessing.get_context("fork")
+def _fastest_safe_context() -> Any:
+    """A process cannot use an accelerator, nor compile, if it was forked from one that has touched it."""
+    if not hasattr(os, "fork"):
+        return multiprocessing.get_context("spawn")
+    if torch.accelerator.is_available():
+        # Only torch itself: importing Inductor touches CUDA on some releases, as may a downstream patch.
+        multiprocessing.set_forkserver_preload(["torch"])
+        return multiprocessing.get_context("forkserver")
+    _import_what_probes_use()  # once for all the forks
+    return multiprocessing.get_context("fork")
+
+
+def _run_job(job: Job, context: Any) -> Outcome:
+    probe = job.patch.probe
+    edits_distributed = any(edit.module.startswith("torch.distributed") for edit in job.patch.edits)
+    if (probe.ranks or edits_distributed) and not dist.is_available():
+        return _NO_DISTRIBUTED
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        ranks = [fork.Process(target=_report_rank, args=(job, r, folder)) for r in range(probe.ranks or 1)]
+        ranks = [context.Process(target=_report_rank, args=(job, r, folder)) for r in range(probe.ranks or 1)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + probe.timeout
@@ -86,15 +125,10 @@ def main() -> None:
     # Whatever a probe prints must not mix with the results.
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    warnings.simplefilter("ignore")
-    logging.getLogger("compat").setLevel(logging.ERROR)
     jobs: list[Job] = pickle.load(sys.stdin.buffer)
-    registry.revert_all()  # importing a downstream patch may have applied something
-    with contextlib.suppress(ImportError):  # only a warm-up; a probe that needs these says so itself
-        import torch._inductor.compile_fx
-        import torch.distributed.fsdp  # noqa: F401
+    context = _fastest_safe_context()
     for job in jobs:
-        print(json.dumps(asdict(_run_job(job))), file=results, flush=True)
+        print(json.dumps(asdict(_run_job(job, context))), file=results, flush=True)
 
 
 if __name__ == "__main__":

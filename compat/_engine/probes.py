@@ -80,8 +80,9 @@ def _run(jobs: list[Job]) -> Iterator[Outcome]:
         PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
         OMP_NUM_THREADS="1",
         TORCHINDUCTOR_COMPILE_THREADS="1",
-        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        environment["GLOO_SOCKET_IFNAME"] = loopback
     command = [sys.executable, "-m", "compat._engine.probe_runner"]
     with (
         tempfile.TemporaryFile("w+") as errors,

@@ -30,10 +30,15 @@ def is_simulated() -> bool:
     return hasattr(ctypes.CDLL(None), _SYMBOL)
 
 
+def running_counts() -> Counts:
+    """The totals of this process. They keep changing."""
+    return Counts.in_dll(ctypes.CDLL(None), _SYMBOL)
+
+
 @contextlib.contextmanager
 def counting() -> Iterator[Counts]:
     """What the block asks of the device. The counts are filled in when it ends."""
-    running = Counts.in_dll(ctypes.CDLL(None), _SYMBOL)
+    running = running_counts()
     before, during = Counts.from_buffer_copy(running), Counts()
     yield during
     for name in _FIELDS:
@@ -58,3 +63,11 @@ def configure() -> None:
         return show_values(tensor, **options)
 
     torch.Tensor.__repr__ = show
+
+
+def join_fake_group(rank: int, world: int) -> None:
+    """NCCL cannot start here. The `fake` backend's collectives return at once, so no peer need exist."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
