@@ -10,6 +10,7 @@ from compat.zero3._agreement import Agreement, Round
 from compat.zero3._buckets import Gather, Reduction, as_rows, split_into_buckets
 from compat.zero3._ledger import Ledger
 from compat.zero3._limits import Limits
+from compat.zero3._streams import Throttle, in_turn_with
 from compat.zero3._weight import Weight
 
 BACKWARD = "backward"
@@ -27,6 +28,7 @@ class Exchange:
         self._prefetch_numel, self._live_numel = limits.prefetch, limits.live
         # Halved: one bucket is in flight while the next is used or filled.
         self._gather_numel, self._reduce_numel = limits.prefetch // 2, limits.reduce // 2
+        self._gather_throttle, self._reduce_throttle = Throttle(), Throttle()
 
         self._orders: dict[Hashable, list[Weight]] = {}
         self._agreement = Agreement(len(weights), self._group, weights[0].device, self._run)
@@ -72,6 +74,7 @@ class Exchange:
         """Make the persistent parameters whole. Their state is the same on all ranks, so there is no vote."""
         absent = [weight for weight in self._weights if weight.param.ds_persist and weight.partitioned]
         for members, dtype in split_into_buckets(absent, lambda weight: weight.dtype, self._prefetch_numel):
+            self._gather_throttle.wait_for_room()
             gather = Gather(members, dtype, self._group, Ledger())
             for weight in members:
                 weight.make_resident(gather.take(weight, again=False))
@@ -127,6 +130,7 @@ class Exchange:
         # Soonest needed first, as far as all ranks can tell without talking.
         wanted = [self._weights[index] for index in sorted(agreed.gathers, reverse=self._kind == BACKWARD)]
         for members, dtype in split_into_buckets(wanted, _gather_dtype, self._prefetch_numel):
+            self._gather_throttle.wait_for_room()
             gather = Gather(members, dtype, self._group, self._ledger)
             mine = [weight for weight in members if weight in self._window and weight not in self._fetched]
             self._fetched.update(dict.fromkeys(mine, gather))
@@ -136,6 +140,7 @@ class Exchange:
         ready = [self._weights[index] for index in sorted(agreed.reductions)]
         for members, dtype in split_into_buckets(ready, self._reduce_dtype, self._reduce_numel):
             self._hand_over()
+            self._reduce_throttle.wait_for_room()
             rows = [self._take_gradient(weight, dtype) for weight in members]
             self._reduction = Reduction(members, rows, self._group)
 
@@ -151,7 +156,10 @@ class Exchange:
             params = [weight.param for weight in reduction.weights]
             # DeepSpeed clears `.grad` here, but a direct use of a resident parameter may still be in it.
             direct = [param.grad for param in params]
-            self._optimizer.partition_grads(params, reduction.shard_gradients())
+            shards = reduction.shard_gradients()
+            # DeepSpeed writes gradients on this stream alone, so it waits for no other before it reads them.
+            with in_turn_with(self._optimizer.reduce_and_partition_stream):
+                self._optimizer.partition_grads(params, shards)
             for param, grad in zip(params, direct, strict=True):
                 if grad is not None:
                     param.grad = grad

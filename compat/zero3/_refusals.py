@@ -25,6 +25,7 @@ _OPTIMIZER_INTERNALS = (
     "parameter_offload",
     "partition_grads",
     "persistent_parameters",
+    "reduce_and_partition_stream",
 )
 _PARAMETER_INTERNALS = ("ds_numel", "ds_persist", "ds_process_group", "ds_shape", "ds_status", "ds_tensor")
 
