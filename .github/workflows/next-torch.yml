@@ -11,6 +11,7 @@ permissions:
 jobs:
   doctor:
     runs-on: ubuntu-latest
+    timeout-minutes: 30
     env:
       # A repository variable with the URL of torch's nightly index. Without it, the newest release is used.
       UV_INDEX: ${{ vars.TORCH_NIGHTLY_INDEX }}

@@ -14,6 +14,7 @@ jobs:
   publish:
     needs: tests
     runs-on: ubuntu-latest
+    timeout-minutes: 15
     environment: release
     permissions:
       contents: read
