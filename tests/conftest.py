@@ -1,7 +1,11 @@
+import importlib.metadata
+import importlib.util
 import logging
 import os
+import site
 import sys
 import tempfile
+from pathlib import Path
 
 # Set before torch reads them. A cache that outlived the run would serve graphs made by older code.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -9,6 +13,12 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ.pop("TORCH_COMPAT_DISABLE", None)
+
+# Where the package is not installed, the tests and the processes that they start use the checkout.
+if not any(importlib.metadata.distributions(name="torch-compat-shim", path=site.getsitepackages())):
+    _checkout = Path(__file__).parents[1]
+    sys.path.append(str(_checkout))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_checkout)]))
 
 import pytest
 import torch
@@ -39,6 +49,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not importlib.util.find_spec("wrapt"):
+        raise pytest.UsageError("compat needs wrapt. Without a network, put its unzipped wheel on PYTHONPATH")
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch finds no CUDA device")
     ranks.skip_instead_of_gloo = config.getoption("--require-gpu")
@@ -46,11 +58,21 @@ def pytest_configure(config):
         raise pytest.UsageError(f"expected torch {release}, found {torch.__version__}")
 
 
+def shares_a_launch(item):
+    """Under --dist=loadgroup such tests stay on one worker, which then starts their processes once."""
+    fixtures = [definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values()]
+    return hasattr(item.function, "on_ranks") or any(fixture.scope == "module" for fixture in fixtures)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "integration":
             item.add_marker("integration")
+        if "device" in item.fixturenames:
+            item.add_marker("cuda_critical")
+        if shares_a_launch(item):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -171,6 +171,7 @@ def test_run_under_a_launcher(tmp_path, launcher):
     if launcher == "torchrun":
         words, ranks = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"], 2
     else:
+        pytest.importorskip("deepspeed")
         words, ranks = ["--master_addr=127.0.0.1", "--num_gpus=1"], 1
     python(
         Path(sys.executable).with_name(launcher),

@@ -5,11 +5,15 @@ import importlib
 import inspect
 from pathlib import Path
 
+import pytest
+
 import compat
 from compat.__main__ import _parser
 from compat._engine import probes, registry
 
-MODULES = ["compat", "compat.autocast", "compat.fsdp", "compat.long_context", "compat.zero3"]
+MODULES = ["compat", "compat.autocast", "compat.fsdp", "compat.long_context"]
+PINNED = set(Path(__file__).with_name("public_api.txt").read_text().splitlines())
+PINNED_FOR_ZERO3 = {line for line in PINNED if line.startswith("compat.zero3.")}
 
 
 def parameters(function):
@@ -31,10 +35,14 @@ def describe(name, value):
                 yield f"{name}.{member}{parameters(method)}"
 
 
+def exported_by(module):
+    for name in module.__all__:
+        yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
 def public_api():
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+        yield from exported_by(module)
     yield from (f"state {state}" for state in compat.State)
     yield from (f"verdict {verdict}" for verdict in probes.Verdict.__args__)
     yield f"variable {registry.DISABLE_VARIABLE}"
@@ -48,4 +56,9 @@ def public_api():
 
 
 def test_the_public_api_is_the_pinned_one():
-    assert sorted(public_api()) == sorted(Path(__file__).with_name("public_api.txt").read_text().splitlines())
+    assert sorted(public_api()) == sorted(PINNED - PINNED_FOR_ZERO3)
+
+
+def test_the_api_of_zero3_is_the_pinned_one():
+    pytest.importorskip("deepspeed")
+    assert sorted(exported_by(importlib.import_module("compat.zero3"))) == sorted(PINNED_FOR_ZERO3)

@@ -1,10 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from deepspeed.compile.passes.long_context_checkpointing import register_long_context_checkpointing
 from torch._functorch import partitioners
 
 import compat
+
+pytest.importorskip("deepspeed")
 
 
 def masked(x, weight):
@@ -23,6 +24,8 @@ def wrong_entries(device, backend):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_holds_under_deepspeeds_policy(backend, device, monkeypatch):
+    from deepspeed.compile.passes.long_context_checkpointing import register_long_context_checkpointing
+
     monkeypatch.setattr(partitioners, "solve_min_cut", partitioners.solve_min_cut)  # put back afterwards
     register_long_context_checkpointing()
     assert wrong_entries(device, backend) > 0

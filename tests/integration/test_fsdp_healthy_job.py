@@ -3,10 +3,12 @@
 import pytest
 import torch.distributed.checkpoint as dcp
 from fsdp_overhead import sharded_llama, train_step
-from support.ranks import rank_device, run_ranks
+from support.ranks import rank_device, run_ranks, two_ranks_or_the_only_gpu
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import compat
+
+pytest.importorskip("transformers")
 
 
 def switch(patched):
@@ -42,8 +44,9 @@ def every_run(folder):
     }
 
 
+@pytest.mark.cuda_critical
 @pytest.mark.every_release
 def test_losses_are_bit_identical_whichever_side_of_the_save_is_patched(tmp_path):
-    for uninterrupted, resumed in run_ranks(every_run, tmp_path):
+    for uninterrupted, resumed in run_ranks(every_run, tmp_path, world=two_ranks_or_the_only_gpu()):
         assert uninterrupted[-1] < uninterrupted[0]
         assert resumed == dict.fromkeys(resumed, uninterrupted)

@@ -67,8 +67,7 @@ def tied(name, backend):
 
 
 def with_lora(name):
-    import peft
-
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
         r=4, task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=name == "gpt2"
     )
@@ -262,6 +261,7 @@ def test_three_ranks_elsewhere(name, backend):
 
 @on_ranks()
 def test_the_trainer_example():
+    pytest.importorskip("accelerate")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "zero3_trainer.py"))
     expected = example["train"](backend=None, steps=4)
     assert graphs_and_breaks() == (0, 0)

@@ -1,4 +1,4 @@
-"""The eager FSDP2 patches: sharded gradients on two ranks against those of the unsharded model."""
+"""The eager FSDP2 patches: sharded gradients against those of the unsharded model."""
 
 import copy
 import dataclasses
@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import torch
 import torch.distributed as dist
-from support.ranks import rank_device, run_ranks
+from support.ranks import rank_device, run_ranks, two_ranks_or_the_only_gpu
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import compat
 from compat.patches._fsdp_probe import let_fsdp_run_on_cpu
+
+pytestmark = pytest.mark.cuda_critical
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -65,7 +67,7 @@ class Model(nn.Module):
 
 
 def shard(model, block_policy=MixedPrecisionPolicy()):  # noqa: B008
-    mesh = init_device_mesh(rank_device().type, (2,))
+    mesh = init_device_mesh(rank_device().type, (dist.get_world_size(),))
     # On the CPU, 2.6 takes a second gather for an in-place change of the saved weights.
     reshard = rank_device().type != "cpu" or compat.torch_matches(">=2.7")
     for block in model.to(rank_device()).blocks:
@@ -81,11 +83,11 @@ def compare(model, policy=MixedPrecisionPolicy(), before=None, microbatches=({},
     whole, sharded = copy.deepcopy(model).to(rank_device()).requires_grad_(), shard(model, policy)
     if before:
         before(sharded)
-    parameters = list(sharded.parameters())
+    parameters, world = list(sharded.parameters()), dist.get_world_size()
     for number, options in enumerate(microbatches, 1):
         sharded.set_requires_gradient_sync(number == len(microbatches))
         sharded(batch(dist.get_rank()), **options).backward()
-        (sum(whole(batch(rank), **options) for rank in range(2)) / 2).backward()
+        (sum(whole(batch(rank), **options) for rank in range(world)) / world).backward()
     tolerance = 0.1 if policy.param_dtype else 1e-5
     torch.testing.assert_close(
         [p.grad if p.grad is None else p.grad.full_tensor() for p in parameters],
@@ -219,9 +221,9 @@ def run_scenarios():
 
 @pytest.fixture(scope="module")
 def failures():
-    return run_ranks(run_scenarios, timeout=120)
+    return run_ranks(run_scenarios, world=two_ranks_or_the_only_gpu(), timeout=120)
 
 
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
 def test_scenario(name, failures):
-    assert [rank.get(name) for rank in failures] == [None, None]
+    assert [rank.get(name) for rank in failures] == [None] * two_ranks_or_the_only_gpu()

@@ -1,8 +1,11 @@
 """Each patch's range is exact on this torch."""
 
 import pytest
+import torch
 
 from compat._engine import probes, registry, versions
+
+pytestmark = pytest.mark.cuda_critical
 
 
 @pytest.fixture(scope="module")
@@ -11,9 +14,16 @@ def findings(request):
     return dict(zip(names, probes.examine([registry.lookup(name) for name in names]), strict=True))
 
 
+@pytest.fixture
+def finding(name, request):
+    if torch.cuda.is_available():  # probes share no imports there, so xdist may as well spread them
+        (alone,) = probes.examine([registry.lookup(name)])
+        return alone
+    return request.getfixturevalue("findings")[name]
+
+
 @pytest.mark.parametrize("name", list(registry.patches))
-def test_probe_fails_stock_in_range_and_passes_otherwise(name, findings):
-    finding = findings[name]
+def test_probe_fails_stock_in_range_and_passes_otherwise(finding):
     explanation = f"{finding}\n{(finding.patched or finding.stock).traceback}"
     if registry.is_in_range(finding.patch, versions.installed_torch()):
         assert finding.verdict == ("holds" if finding.patch.edits else "unpatched"), explanation
