@@ -1,0 +1,47 @@
+"""The one command for a GPU host keeps to its limit, and reports what happened."""
+
+import fcntl
+
+import gpu_check
+import pytest
+from gpu_check import Stage, run_stages
+from support.processes import python
+
+
+def stage(name, code, **options):
+    return Stage(name, ["-c", code], **options)
+
+
+def test_a_failure_is_reported_and_the_next_stage_still_runs(tmp_path):
+    report = tmp_path / "new/report.txt"
+    reads_the_report = f"print('saw it:', 'the cause' in open({str(report)!r}).read())"
+    stages = [stage("first", "raise SystemExit('the cause')"), stage("second", reads_the_report)]
+    assert not run_stages(stages, 600, report)
+    assert "saw it: True" in report.read_text()
+    assert report.read_text().endswith("first: failed with exit code 1\nsecond: passed\n")
+    assert run_stages([stage("only", "")], 600, report)
+
+
+def test_a_stage_that_hangs_is_ended_with_its_children(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 2)
+    report, lock = tmp_path / "report.txt", tmp_path / "lock"
+    hangs = (
+        "import fcntl, os, signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+        f"fcntl.flock(held := open({str(lock)!r}, 'w'), fcntl.LOCK_EX); "
+        "os.fork(); print('started'); time.sleep(300); print('outlived its limit')"
+    )
+    assert not run_stages([stage("hangs", hangs, largest_share=0.01), stage("next", "")], 500, report)
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # free only once the child has gone too
+    assert "started" in report.read_text()
+    assert "outlived" not in report.read_text()
+    assert report.read_text().endswith("hangs: stopped: out of time\nnext: passed\n")
+
+
+@pytest.mark.integration
+def test_without_a_gpu_it_says_so_and_runs_nothing(tmp_path):
+    pytest.importorskip("transformers")
+    python(gpu_check.__file__, "--report", "report.txt", cwd=tmp_path, code=1, CUDA_VISIBLE_DEVICES="")
+    report = (tmp_path / "report.txt").read_text()
+    assert "torch finds no CUDA device" in report
+    assert report.endswith("benchmark: not run\ntests: not run\n")
