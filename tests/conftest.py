@@ -64,15 +64,16 @@ def shares_a_launch(item):
     return hasattr(item.function, "on_ranks") or any(fixture.scope == "module" for fixture in fixtures)
 
 
-@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    if item.path.parent.name == "integration":
+        item.add_marker("integration")
+    if "device" in item.fixturenames:
+        item.add_marker("cuda_critical")
+    if shares_a_launch(item):
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.path.parent.name == "integration":
-            item.add_marker("integration")
-        if "device" in item.fixturenames:
-            item.add_marker("cuda_critical")
-        if shares_a_launch(item):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TextIO
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-# An interrupted pytest uses this time to print the failures so far.
+# An interrupted stage has this long to say where it was.
 GRACE_SECONDS = 10
 
 DESCRIBE_HOST = """
@@ -59,7 +59,7 @@ def run_until(command: list[str], deadline: float, report: TextIO, environment: 
     try:
         code = process.wait(seconds)
     except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS - 1)
         return "stopped: out of time"
@@ -103,7 +103,8 @@ def main() -> int:
 
     workers = max(1, min(12, len(os.sched_getaffinity(0)) - 1))  # each holds a CUDA context
     tests = ["-m", "pytest", "--require-gpu", "-m", "cuda_critical", "-v", "--tb=short", "--durations=10"]
-    tests += [f"-n{workers}", "--dist=loadgroup", *shlex.split(arguments.tests)]
+    tests += ["-p", "support.failures_at_once", f"-n{workers}", "--dist=loadgroup"]
+    tests += shlex.split(arguments.tests)
     benchmark = ["-m", "benchmarks.bf16_step", *shlex.split(arguments.benchmark)]
     stages = [
         Stage("host", ["-c", DESCRIBE_HOST], needed_by_the_rest=True),

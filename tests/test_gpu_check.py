@@ -6,6 +6,7 @@ import gpu_check
 import pytest
 from gpu_check import Stage, run_stages
 from support.processes import python
+from support.toy import write
 
 
 def stage(name, code, **options):
@@ -36,6 +37,13 @@ def test_a_stage_that_hangs_is_ended_with_its_children(tmp_path, monkeypatch):
     assert "started" in report.read_text()
     assert "outlived" not in report.read_text()
     assert report.read_text().endswith("hangs: stopped: out of time\nnext: passed\n")
+
+
+def test_a_failures_cause_is_out_before_pytest_is_killed(tmp_path):
+    write(tmp_path / "test_it.py", "import os\ndef test_a(): assert 6 * 7 == 41\ndef test_b(): os._exit(9)")
+    support = str(gpu_check.CHECKOUT / "tests")
+    done = python("-um", "pytest", "-p", "support.failures_at_once", cwd=tmp_path, code=9, PYTHONPATH=support)
+    assert "assert (6 * 7) == 41" in done.stdout
 
 
 @pytest.mark.integration
