@@ -1,6 +1,7 @@
 """One application of one patch: pending until its modules are loaded, then applied or failed."""
 
 import dataclasses
+import functools
 import importlib
 import logging
 import sys
@@ -70,7 +71,14 @@ class Activation:
         details = [f"{name}={value!r}" for name, value in self.option_values().items()]
         details += [self.patch.version] * bool(self.patch.version)
         details += ["displaced"] * (self.state()[0] is State.DISPLACED)
-        return f"{self.patch.name}({','.join(details)})"
+        return f"{self.patch.name}({','.join([*details, self._source_digest])})"
+
+    @functools.cached_property
+    def _source_digest(self) -> str:
+        from compat._engine.source_digest import source_digest  # paid for by the first compilation
+
+        fields = [getattr(edit, field.name) for edit in self._edits for field in dataclasses.fields(edit)]
+        return source_digest(filter(callable, [*fields, self.patch.probe.run, self.patch.options]))
 
 
 def has_compiled_functions() -> bool:

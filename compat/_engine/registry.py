@@ -74,7 +74,7 @@ def revert(name: str) -> None:
         _skipped_by_caller.discard(name)
         if activation := _active.pop(name, None):
             activation.undo()
-        if not _fingerprints_for_cache():
+        if not any(other.patch.changes_compiled_code for other in activations()):
             _cache_key_tag.detach()
 
 

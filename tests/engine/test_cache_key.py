@@ -1,6 +1,11 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pytest
 import torch
+from support.processes import script
+from support.toy import write
 from torch._inductor.codecache import compiled_fx_graph_hash
 from torch.compiler import config
 
@@ -47,3 +52,42 @@ def test_inductors_key_follows_the_options():
         keys.append(compiled_fx_graph_hash(graph, [torch.ones(1)], {}, [])[0])
     assert len(set(keys)) == 3
     assert keys[0] == keys[-1]
+
+
+TAGS = """
+    import sys, torch, compat, own_patch
+    compat.apply_all()
+    assert "compat._engine.source_digest" not in sys.modules
+    print(*torch.compiler.config.cache_key_tag.split()[2:])
+"""
+OWN_PATCH = """
+    import compat
+
+    def wrapper(original, *args, **kwargs):
+        from own_helpers import inner
+        return inner.run(original, *args, **kwargs)
+
+    edit = compat.Wrap("colorsys:rgb_to_hsv", wrapper)
+    probe = compat.Probe(int, 0)
+    fields = dict(summary="", range=">=2.6", probe=probe, edits=(edit,), changes_compiled_code=True)
+    compat.register(compat.Patch(name="own", **fields))
+"""
+
+
+@pytest.mark.integration
+def test_the_key_follows_the_source_of_each_patch_and_its_helpers(tmp_path):
+    def tags():
+        return dict(tag.split("(") for tag in script(TAGS, tmp_path).stdout.split())
+
+    shutil.copytree(Path(compat.__file__).parent, tmp_path / "compat")
+    write(tmp_path / "own_patch.py", OWN_PATCH)
+    write(tmp_path / "own_helpers/inner.py", "from .deep import run")
+    write(tmp_path / "own_helpers/deep.py", "run = min")
+    before = tags()
+    # The second is imported inside a function, and the third by no patch.
+    for name in ["own_helpers/deep.py", "compat/_fixes/random_nodes.py", "compat/zero3/_ops.py"]:
+        with (tmp_path / name).open("a") as file:
+            file.write("\nchanged = True\n")
+    same = tmp_path / "compat/patches/function_alias_zero_grad.py"
+    same.write_bytes(b"\xef\xbb\xbf" + same.read_bytes().replace(b"\n", b"\r\n"))
+    assert {name for name, tag in tags().items() if tag != before[name]} == {"own", "budget_rng"}
