@@ -81,8 +81,11 @@ def _keep_scalars(original: Callable[..., None], op_info: Any, suggested_input_s
 
 def _forget_earlier_decisions() -> bool:
     """DTensor caches how it places each op, and would go on using what it chose before the patch."""
+    from torch.distributed.tensor import _redistribute
     from torch.distributed.tensor._api import DTensor
 
+    # Both caches must go: a sharded embedding keeps its mask in a placement that the two share.
+    _redistribute._gen_transform_infos.cache_clear()
     cached: Any = DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
     cached.cache.cache_clear()
     if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):  # 2.10 has a second cache, in C++

@@ -125,3 +125,23 @@ def test_the_norm_of_plain_tensors_compiles_as_in_stock(device):
     stock = graphs_and_norm()
     compat.apply("dtensor_norm_item", strict=True)
     assert graphs_and_norm() == stock
+
+
+def embed_before_and_after_applying():
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+
+    device = rank_device()
+    model, ids = torch.nn.Embedding(8, 4).to(device), torch.arange(8, device=device)[None]
+    results = [model(ids).tolist()]
+    parallelize_module(model, init_device_mesh(device.type, (2,)), RowwiseParallel(input_layouts=Replicate()))
+    for switch in (int, compat.apply_all, compat.revert_all, compat.apply_all):
+        switch()
+        with torch.set_grad_enabled(switch is not int):
+            results.append((model(ids) + 0).tolist())
+    return results
+
+
+def test_a_sharded_embedding_goes_on_working_when_the_patch_comes_late():
+    for whole, *sharded in run_ranks(embed_before_and_after_applying):
+        assert sharded == [whole] * 4
