@@ -20,8 +20,8 @@ def _also_save_random_results(
 ) -> Any:
     from torch._functorch.partitioners import must_recompute
 
-    from compat._fixes.random_nodes import ancestors, draws_random_numbers, results_to_save
-    from compat._nodes import is_seeded
+    from compat._fixes.random_nodes import draws_random_numbers, results_to_save
+    from compat._nodes import ancestors, is_seeded
 
     saved = original(joint_graph, node_info, *args, **kwargs)
     backward_roots = [node for node in node_info.required_bw_nodes if node.op != "output"]

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule
 
 from compat._engine.declaration import Patch, Probe, Provide, Wrap
-from compat.long_context import hooks, loop_op, planner
+from compat.long_context import hooks, loop_op, notices, planner
 from compat.long_context.options import Options
 
 
@@ -31,13 +31,14 @@ def _partition(
     if hooks.current_attempt.get():  # `project` is planning with options of its own
         return partition()
     try:
-        chosen = planner.choose(options, joint_module, partition, fused=_is_under_inductor())
+        result_count, fused = kwargs["num_fwd_outputs"], _is_under_inductor()
+        chosen = planner.choose(options, joint_module, partition, result_count=result_count, fused=fused)
     except Exception as error:
         # A graph that we cannot plan must still compile. If the fault is torch's, it raises again here.
         stock = partition()
-        planner.announce_failure(error)
+        notices.announce_failure(error)
         return stock
-    planner.announce(options, chosen.plan)
+    notices.announce(options, chosen.plan, chosen.has_layers)
     return chosen.forward, chosen.backward
 
 
@@ -51,7 +52,7 @@ def _probe() -> list[Any]:
     up, down = torch.randn(8, 64, requires_grad=True), torch.randn(64, 8, requires_grad=True)
 
     def block(x: torch.Tensor) -> torch.Tensor:
-        return (x + (x @ up).tanh() @ down).mean()
+        return x + (x @ up).tanh() @ down
 
     widths = []
 
@@ -62,8 +63,8 @@ def _probe() -> list[Any]:
     compiled = torch.compile(block, backend="aot_eager")
     compiled(x)
     with torch.autograd.graph.saved_tensors_hooks(note_width, lambda saved: saved):
-        loss = compiled(x)
-    got, want = torch.autograd.grad(loss, up)[0], torch.autograd.grad(block(x), up)[0]
+        loss = compiled(x).mean()
+    got, want = torch.autograd.grad(loss, up)[0], torch.autograd.grad(block(x).mean(), up)[0]
     return [
         f"{max(widths)} floats saved per token",
         "eager's gradient" if got.allclose(want) else "wrong gradient",

@@ -1,6 +1,6 @@
 """Find the random numbers that a backward graph would draw a second time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,16 +31,6 @@ def draws_random_numbers(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return any(map(_may_draw, node.args)) or any(map(draws_random_numbers, _subgraph_nodes(node)))
     return _may_draw(node.target) and not any(argument(node, name) == 0 for name in _SWITCHES)
-
-
-def ancestors(roots: Iterable[fx.Node], stop_at: Iterable[fx.Node] = ()) -> set[fx.Node]:
-    """The nodes that must run to compute `roots`, when the values of `stop_at` are at hand."""
-    known, found, waiting = set(stop_at), set(), list(roots)
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in known:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
 
 
 def results_to_save(node: fx.Node, needed: set[fx.Node]) -> list[fx.Node]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from compat.long_context import cost, ops
+from compat.long_context import liveness, ops, workspaces
 from compat.long_context.axes import Axis
 from compat.long_context.loop_op import TILE, accumulator_dtype, chunk_loop_op
 from compat.long_context.loop_program import Output, Program, encode_step
@@ -81,12 +81,14 @@ class _Loop:
         """What the loop holds beside its inputs and outputs."""
         products = [node for node in self.nodes if self._is_product(node)]
         results = [*self.outputs, *(factor for node in products for factor in node.all_input_nodes)]
-        body = cost.peak_bytes(
+        chunked = {node for node in self.nodes if self.schedule.splits[node].result}
+        chunked.update(ops.base_of(node) for node, axis in self.inputs if axis)
+        body = liveness.peak(
             [node for node in self.nodes if not self._is_product(node)],
             results,
             fused=fused,
-            size=lambda node: int(ops.nbytes(node) * (share if self.schedule.splits[node].result else 1)),
-        )
+            size=lambda node: int(ops.nbytes(node) * (share if node in chunked else 1)),
+        ).total
         copies = sum(ops.nbytes(node) * share for node, axis in self.inputs if axis and axis.outer > 1)
         sums = [node.meta["val"] for node in self.outputs if not self.schedule.splits[node].result]
         narrow = [value.numel() for value in sums if accumulator_dtype(value.dtype) != value.dtype]
@@ -105,7 +107,7 @@ def _check(graph: Graph, schedule: Schedule) -> None:
 
 
 def chunk_graph(module: GraphModule, tokens: int, chunk: int, use_inductor: bool) -> GraphModule:
-    """A new module with the same inputs and outputs. Each loop's node records its scratch for `cost`."""
+    """A new module with the same inputs and outputs. Each loop's node records its workspace."""
     if any(map(ops.is_symbolic, module.graph.nodes)):
         raise CannotChunk("the graph has dynamic shapes; compile with dynamic=False to chunk it")
     schedule = Schedule(module.graph, tokens)
@@ -145,7 +147,7 @@ def _call_loop(
 ) -> None:
     call = graph.call_function(chunk_loop_op(), ([whole(node) for node, _ in loop.inputs], program.encode()))
     call.meta["val"] = [node.meta["val"] for node in loop.outputs]
-    call.meta[cost.SCRATCH] = loop.scratch_bytes(program.chunk / program.tokens, program.use_inductor)
+    call.meta[workspaces.KEY] = loop.scratch_bytes(program.chunk / program.tokens, program.use_inductor)
     for index, node in enumerate(loop.outputs):
         # Under the old name, by which torch pairs a saved value with the backward's input.
         copies[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compat._engine.declaration import Wrap
-from compat.long_context import inputs, ops, policy
+from compat.long_context import exposed, ops, policy
 from compat.long_context.options import Options
 from compat.long_context.sequence import find_sequence
 from compat.long_context.tokens import mark_token_axes
@@ -24,7 +24,10 @@ class Attempt:
     recipe: policy.Recipe
     min_sequence: int
     will_chunk: bool
+    # How many of the joint graph's outputs are the forward's.
+    result_count: int
     sequence: int = 0
+    ends_in_loss: bool = False
     why_stock: str = "the graph has no backward"
     bans: dict[Node, bool] = field(default_factory=dict)
 
@@ -44,6 +47,8 @@ def _choose_saved_values(
     forward = [node for node in joint_graph.nodes if node_info.is_required_fw(node)]
     sequence = find_sequence(forward)
     attempt.sequence, attempt.why_stock = sequence.length, ""
+    results = exposed.forward_results(joint_graph, attempt.result_count)
+    attempt.ends_in_loss = bool(forward) and policy.ends_in_loss(forward, results)
     if not sequence.length:
         attempt.why_stock = "no sequence of a known length was found"
     elif sequence.length < attempt.min_sequence:
@@ -54,14 +59,16 @@ def _choose_saved_values(
         return original(joint_graph, node_info, memory_budget)
     if attempt.will_chunk and not any(map(ops.is_symbolic, joint_graph.nodes)):
         mark_token_axes(sequence.carriers)
-    attempt.bans = policy.decide(forward, attempt.recipe)
-    to_copy = inputs.protect(forward, attempt.bans)
+    # After a loss the backward needs the last matmul's result at once. Only in chunks does rebuilding it pay.
+    save_head = attempt.ends_in_loss and not attempt.will_chunk
+    attempt.bans = policy.decide(forward, attempt.recipe, save_head)
+    to_copy = exposed.protect_inputs(forward, attempt.bans)
     # These two bans keep Inductor's kernels small, and would save several values per block.
     with torch._functorch.config.patch(
         ban_recompute_used_far_apart=False, ban_recompute_long_fusible_chains=False
     ):
         saved = original(joint_graph, node_info, memory_budget)
-    return inputs.save_copies(policy.drop_redundant(saved, attempt.bans), set(to_copy))
+    return exposed.save_copies(policy.drop_redundant(saved, attempt.bans), to_copy, attempt.result_count)
 
 
 def _should_ban(options: Options, original: Callable[[Node], Any], node: Node) -> Any:

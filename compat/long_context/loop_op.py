@@ -31,7 +31,9 @@ def _body(text: str, length: int, inputs: list[Any]) -> Callable[..., Sequence[T
     if key not in _bodies:
         program = _decode(text)
         graph = program.body(length)
-        _bodies[key] = torch._inductor.compile(graph, inputs) if program.use_inductor else graph
+        # The graph around the loop may be captured as a CUDA graph, and captures cannot nest.
+        options = {"triton.cudagraphs": False}
+        _bodies[key] = torch._inductor.compile(graph, inputs, options) if program.use_inductor else graph
     return _bodies[key]
 
 
@@ -87,7 +89,8 @@ def _run(inputs: list[Tensor], text: str) -> list[Tensor]:
 @functools.cache
 def _library() -> torch.library.Library:
     library = torch.library.Library("compat", "FRAGMENT")
-    library.define("chunk_loop(Tensor[] inputs, str program) -> Tensor[]")
+    # Any strides will do. Asked for exact ones, Inductor can pass a view that assumes the padded ones.
+    library.define("chunk_loop(Tensor[] inputs, str program) -> Tensor[]", tags=(torch.Tag.flexible_layout,))
     library.impl("chunk_loop", _run, "CompositeExplicitAutograd")
     torch.library.register_fake(
         "compat::chunk_loop", lambda inputs, text: [o.allocate() for o in _decode(text).outputs], lib=library

@@ -26,6 +26,9 @@ MOVES = _names(
     "cat constant_pad_nd embedding gather index index_select repeat slice_scatter select_scatter "
     "slice_backward full zeros ones scalar_tensor iota arange tril triu"
 )
+_LIBRARY_KERNELS = _names(
+    "convolution convolution_backward _grouped_mm _scaled_mm _scaled_grouped_mm _int_mm"
+)
 # Other prims share a name with an ATen op but not its arguments.
 _PRIMS = _names("convert_element_type fma iota")
 _NORMALIZATIONS = _names("_softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm")
@@ -86,6 +89,31 @@ def is_attention(node: Node) -> bool:
         return False
     name = str(node.target).lower()
     return "attention" in name or "attn" in name
+
+
+def is_library_kernel(node: Node) -> bool:
+    """Inductor calls it with whole tensors in memory, and fuses nothing into it."""
+    if is_getitem(node):
+        return is_library_kernel(node.all_input_nodes[0])
+    name = op_name(node)
+    is_custom = isinstance(node.target, torch._ops.OperatorBase) and node.target.namespace not in (
+        "aten",
+        "prims",
+    )
+    return is_custom or is_attention(node) or name in MATMULS or name in _LIBRARY_KERNELS
+
+
+def is_loop(node: Node) -> bool:
+    return str(node.target) == "compat.chunk_loop.default"
+
+
+def is_broadcast(node: Node) -> bool:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return any(
+        hint(size) > 1 and hint(step) == 0 for size, step in zip(value.shape, value.stride(), strict=True)
+    )
 
 
 def operands(node: Node) -> list[Node]:

@@ -2,24 +2,26 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 _UNITS = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_TOO_LARGE = 2**63
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
+    return type(value) is int and 0 < value < _TOO_LARGE
 
 
 def parse_bytes(size: int | str) -> int:
     count: Any = size
     if isinstance(size, str) and (parts := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", size.lower())):
         units = {name.lower(): factor for name, factor in _UNITS.items()}
-        count = int(float(parts[1]) * units.get(parts[2] or "b", 0))
+        count = int(Decimal(parts[1]) * units.get(parts[2] or "b", 0))
     if not _is_count(count):
         raise ValueError(
-            f"peak_memory must be a positive number of bytes or a size such as '120MiB', not {size!r}; "
-            f"the units: {', '.join(_UNITS)}"
+            f"peak_memory must be a positive number of bytes below 2**63, or a size such as '120MiB', "
+            f"not {size!r}; the units: {', '.join(_UNITS)}"
         )
     return int(count)
 

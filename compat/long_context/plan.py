@@ -1,7 +1,7 @@
 """What was decided for each graph."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 def format_bytes(count: int) -> str:
@@ -22,14 +22,18 @@ class Plan:
     # Recomputed FLOPs as a share of those of a step that recomputes nothing.
     extra_flops: float
     fallbacks: tuple[str, ...]
+    # What the predicted peak consists of, largest first. Filled in once the plan is made.
+    at_peak: dict[str, int] = field(default_factory=dict, init=False, compare=False)
 
     def __str__(self) -> str:
         chunks = f" in chunks of {self.chunk_tokens}" if self.chunk_tokens else ""
+        largest = [f"{part} {format_bytes(size)}" for part, size in self.at_peak.items()][:2]
         return "; ".join(
             [
                 f"sequence {self.sequence}: {self.strategy}{chunks}, "
                 f"saves {format_bytes(sum(self.saved.values()))}, "
                 f"predicted peak {format_bytes(self.predicted_peak)}, {self.extra_flops:.1%} extra FLOPs",
+                *([f"largest at the peak: {', '.join(largest)}"] if largest else []),
                 *self.fallbacks,
             ]
         )

@@ -1,25 +1,24 @@
-"""Try recipes on a joint graph, cheapest first, and keep the one that the options ask for."""
+"""Try recipes on a joint graph, and keep the one that the options ask for, or stock if none gains."""
 
+import copy
 import dataclasses
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from compat.long_context import cost, ops
+from compat.long_context import flops, footprint, ops
 from compat.long_context.chunking import CannotChunk, chunk_graph
+from compat.long_context.footprint import Footprint, Step
 from compat.long_context.hooks import Attempt, current_attempt
 from compat.long_context.options import Options, parse_bytes
-from compat.long_context.plan import Plan, format_bytes, recorded
+from compat.long_context.plan import Plan, format_bytes
 from compat.long_context.policy import Recipe
 
-log = logging.getLogger("compat.min_cut")
-
 # In order of their FLOPs.
-_RECIPES = {
+_STRATEGIES = {
     Recipe(): "stock",
     Recipe(layers=0.5): "recompute half",
     Recipe(layers=1): "recompute",
@@ -28,124 +27,181 @@ _RECIPES = {
 }
 # How many chunks `peak_memory` tries. More of them cost time, and save little.
 _CHUNK_COUNTS = (4, 16)
+# A smaller gain than this could be an error of the prediction.
+_CLEAR_GAIN = 0.9
+# A plan may copy a few small inputs.
+_NO_LOSS = 1.01
+_SYNC_SETTING = "_sync_decision_cross_ranks"
 
 Partition = Callable[[], tuple[GraphModule, GraphModule]]
 
 
-class Candidate(NamedTuple):
+@dataclass(frozen=True)
+class Candidate:
+    recipe: Recipe
+    attempt: Attempt
+    step: Step
+    footprint: Footprint
+    chunk_tokens: int | None = None
+    fallbacks: tuple[str, ...] = ()
+
+    def noting(self, reason: str) -> "Candidate":
+        return dataclasses.replace(self, fallbacks=(*self.fallbacks, reason))
+
+
+@dataclass(frozen=True)
+class Choice:
     plan: Plan
     forward: GraphModule
     backward: GraphModule
+    has_layers: bool
+
+
+class _Trials:
+    """Runs torch's partitioner on one joint graph, once for each recipe."""
+
+    def __init__(
+        self, options: Options, joint: GraphModule, partition: Partition, result_count: int, fused: bool
+    ) -> None:
+        self._options, self._joint, self._partition = options, joint, partition
+        self._result_count, self._fused = result_count, fused
+        self.stock = self.run(Recipe(), chunked=False)
+        self._graph = joint.graph
+
+    def run(self, recipe: Recipe, *, chunked: bool) -> Candidate:
+        attempt = Attempt(recipe, self._options.min_sequence, chunked, self._result_count)
+        if recipe.layers:
+            self._joint.graph = copy.deepcopy(self._graph)  # a recipe adds nodes
+        token = current_attempt.set(attempt)
+        try:
+            forward, backward = self._partition()
+        finally:
+            current_attempt.reset(token)
+            if recipe.layers:
+                self._joint.graph = self._graph
+        step = Step.of(forward, backward, self._result_count, attempt.sequence, attempt.ends_in_loss)
+        candidate = Candidate(recipe, attempt, step, footprint.predict(step, self._fused))
+        if attempt.why_stock:
+            return candidate.noting(attempt.why_stock)
+        if recipe.attention == 1 and any(ops.is_attention(n) and ban for n, ban in attempt.bans.items()):
+            return candidate.noting(
+                "some attention stays saved: it has dropout, is custom, or has no residual around it"
+            )
+        return candidate
+
+    def in_chunks(self, whole: Candidate, chunk: int) -> Candidate:
+        step = whole.step
+        if chunk >= step.sequence:
+            raise CannotChunk(f"the sequence fits in one chunk of {chunk}")
+        forward, backward = (
+            chunk_graph(module, step.sequence, chunk, self._fused) for module in (step.forward, step.backward)
+        )
+        if not any(ops.is_loop(node) for module in (forward, backward) for node in module.graph.nodes):
+            raise CannotChunk("no token-wise stretch with a matmul was found")
+        step = dataclasses.replace(step, forward=forward, backward=backward)
+        predicted = footprint.predict(step, self._fused)
+        return dataclasses.replace(whole, step=step, footprint=predicted, chunk_tokens=chunk)
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Those that the options allow, in order of their FLOPs."""
+        options = self._options
+        for recipe in _recipes(options):
+            if options.chunk_tokens:
+                try:
+                    yield self.in_chunks(self.run(recipe, chunked=True), options.chunk_tokens)
+                except CannotChunk as reason:
+                    yield self.run(recipe, chunked=False).noting(f"not chunked: {reason}")
+                continue
+            yield self.run(recipe, chunked=False) if recipe.layers else self.stock
+            if options.peak_memory is not None and recipe.layers == 1:
+                whole = self.run(recipe, chunked=True)
+                try:
+                    for count in _CHUNK_COUNTS:
+                        yield self.in_chunks(whole, -(-whole.step.sequence // count))
+                except CannotChunk as reason:
+                    yield whole.noting(f"not chunked: {reason}")
+
+    def repeat(self, candidate: Candidate) -> Candidate:
+        again = self.run(candidate.recipe, chunked=candidate.attempt.will_chunk)
+        again = self.in_chunks(again, candidate.chunk_tokens) if candidate.chunk_tokens else again
+        return dataclasses.replace(again, fallbacks=candidate.fallbacks)
 
 
 def _recipes(options: Options) -> list[Recipe]:
     if options.recompute_attention:
         return [Recipe(layers=1, attention=1)]
-    # With that setting each run of the partitioner is a collective, so all ranks must make as many.
-    if options.peak_memory is None or getattr(torch._functorch.config, "_sync_decision_cross_ranks", False):
-        return [Recipe(layers=1)]
-    return [recipe for recipe in _RECIPES if recipe.layers == 1 or not options.chunk_tokens]
-
-
-def _chunk_sizes(options: Options, recipe: Recipe, sequence: int) -> list[int | None]:
-    if options.chunk_tokens or options.peak_memory is None or recipe.layers < 1:
-        return [options.chunk_tokens]
-    return [None, *(-(-sequence // count) for count in _CHUNK_COUNTS)]
-
-
-def _maker(node: Node) -> str:
-    source = node.all_input_nodes[0] if ops.is_getitem(node) else node
-    return ops.op_name(source) or str(source.target)
-
-
-def _candidates(
-    options: Options, joint: GraphModule, partition: Partition, fused: bool
-) -> Iterator[Candidate]:
-    for recipe in _recipes(options):
-        attempt = Attempt(recipe, options.min_sequence, bool(options.chunk_tokens or options.peak_memory))
-        token = current_attempt.set(attempt)
-        try:
-            forward, backward = partition()
-        finally:
-            current_attempt.reset(token)
-        saved = cost.saved_activations(forward, backward)
-        saved_by_name = {name: ops.nbytes(node) for node, name in saved.items()}
-        saved_by_op = Counter[str]()
-        for node in saved:
-            saved_by_op[_maker(node)] += ops.nbytes(node)
-        fallbacks = [attempt.why_stock] if attempt.why_stock else []
-        if (
-            recipe.attention == 1
-            and not fallbacks
-            and any(ops.is_attention(n) and ban for n, ban in attempt.bans.items())
-        ):
-            fallbacks.append(
-                "some attention stays saved: it has dropout, is custom, or has no residual around it"
-            )
-        needed = cost.flops(joint)
-        plan = Plan(
-            attempt.sequence,
-            "stock" if attempt.why_stock else _RECIPES[recipe],
-            None,
-            dict(saved_by_op.most_common()),
-            cost.step_peak_bytes(forward, backward, saved_by_name, fused),
-            cost.flops(forward, backward) / needed - 1 if needed else 0.0,
-            tuple(fallbacks),
-        )
-        whole = Candidate(plan, forward, backward)
-        if attempt.why_stock:
-            yield whole
-            return
-        for chunk in _chunk_sizes(options, recipe, attempt.sequence):
-            yield _chunked(whole, chunk, saved_by_name, fused) if chunk else whole
-
-
-def _chunked(whole: Candidate, chunk: int, saved: dict[str, int], fused: bool) -> Candidate:
-    plan = whole.plan
-    try:
-        if chunk >= plan.sequence:
-            raise CannotChunk(f"the sequence fits in one chunk of {chunk}")
-        forward, backward = (
-            chunk_graph(m, plan.sequence, chunk, fused) for m in (whole.forward, whole.backward)
-        )
-        if not any(
-            cost.SCRATCH in node.meta for module in (forward, backward) for node in module.graph.nodes
-        ):
-            raise CannotChunk("no token-wise stretch with a matmul was found")
-    except CannotChunk as reason:
-        return whole._replace(
-            plan=dataclasses.replace(plan, fallbacks=(*plan.fallbacks, f"not chunked: {reason}"))
-        )
-    peak = cost.step_peak_bytes(forward, backward, saved, fused)
-    return Candidate(dataclasses.replace(plan, chunk_tokens=chunk, predicted_peak=peak), forward, backward)
-
-
-def choose(options: Options, joint: GraphModule, partition: Partition, *, fused: bool) -> Candidate:
-    """`partition` runs torch's partitioner on `joint`. `fused` says that Inductor will compile the result."""
-    candidates = _candidates(options, joint, partition, fused)
     if options.peak_memory is None:
-        return next(candidates)
-    limit, tried = parse_bytes(options.peak_memory), []
-    for candidate in candidates:
-        if candidate.plan.predicted_peak <= limit:
-            return candidate
+        return [Recipe(layers=1)]
+    return [recipe for recipe in _STRATEGIES if recipe.layers == 1 or not options.chunk_tokens]
+
+
+def why_no_gain(ours: Footprint, stock: Footprint, ends_in_loss: bool) -> str:
+    """Empty if recomputing is clearly worth it."""
+    if ends_in_loss and ours.peak > _CLEAR_GAIN * stock.peak:
+        return f"recomputing would peak at {format_bytes(ours.peak)}, which is no clear gain"
+    if ours.peak_with_results > _NO_LOSS * stock.peak_with_results:
+        return f"recomputing would raise the peak to {format_bytes(ours.peak_with_results)}"
+    if not ends_in_loss and ours.held >= _CLEAR_GAIN * stock.held:
+        return f"recomputing would still hold {format_bytes(ours.held)}, which is no clear gain"
+    return ""
+
+
+def _within_limit(trials: _Trials, limit: int) -> Candidate:
+    tried = []
+    for candidate in [trials.stock] if trials.stock.attempt.why_stock else trials.candidates():
+        if candidate.footprint.peak_with_results <= limit:
+            if not (unknown := footprint.unknown_workspaces(candidate.step)):
+                return candidate
+            return candidate.noting(f"peak_memory may be exceeded by the workspace of {', '.join(unknown)}")
         tried.append(candidate)
-    smallest = min(tried, key=lambda candidate: candidate.plan.predicted_peak)
-    plan = smallest.plan
-    needed = format_bytes(plan.predicted_peak)
-    miss = f"no plan fits peak_memory={format_bytes(limit)}; the smallest needs {needed}"
-    return smallest._replace(plan=dataclasses.replace(plan, fallbacks=(*plan.fallbacks, miss)))
+    smallest = min(tried, key=lambda candidate: candidate.footprint.peak_with_results)
+    needed = format_bytes(smallest.footprint.peak_with_results)
+    return smallest.noting(f"no plan fits peak_memory={format_bytes(limit)}; the smallest needs {needed}")
 
 
-def announce(options: Options, plan: Plan) -> None:
-    """One line per graph: a warning where the user asked for something that they did not get."""
-    recorded.append(plan)
-    over_limit = options.peak_memory is not None and plan.predicted_peak > parse_bytes(options.peak_memory)
-    asked_for_more = options.chunk_tokens or options.recompute_attention or options.peak_memory
-    fell_back = asked_for_more and plan.fallbacks and plan.sequence >= options.min_sequence
-    log.log(logging.WARNING if over_limit or fell_back else logging.INFO, "compat: min_cut: %s", plan)
+def _pick(options: Options, trials: _Trials) -> Candidate:
+    stock = trials.stock
+    if options.peak_memory is not None:
+        return _within_limit(trials, parse_bytes(options.peak_memory))
+    if stock.attempt.why_stock:
+        return stock
+    ours = next(trials.candidates())
+    if ours.chunk_tokens or options.recompute_attention:
+        if ours.footprint.peak > _NO_LOSS * stock.footprint.peak:
+            return ours.noting(f"stock would peak lower, at {format_bytes(stock.footprint.peak)}")
+        return ours
+    if reason := why_no_gain(ours.footprint, stock.footprint, ours.step.ends_in_loss):
+        return dataclasses.replace(stock, fallbacks=(*ours.fallbacks, reason))
+    return ours
 
 
-def announce_failure(error: Exception) -> None:
-    recorded.append(Plan(0, "stock", None, {}, 0, 0.0, (f"planning failed: {error!r}",)))
-    log.warning("compat: min_cut: planning failed, so this graph is partitioned as in stock", exc_info=error)
+def _describe(candidate: Candidate, needed_flops: int) -> Plan:
+    step, saved = candidate.step, Counter[str]()
+    for value in step.saved.values():
+        saved[value.maker] += value.size
+    plan = Plan(
+        step.sequence,
+        _STRATEGIES[candidate.recipe],
+        candidate.chunk_tokens,
+        dict(saved.most_common()),
+        candidate.footprint.peak,
+        step.flops / needed_flops - 1 if needed_flops else 0.0,
+        candidate.fallbacks,
+    )
+    plan.at_peak.update(candidate.footprint.at_peak)
+    return plan
+
+
+def choose(
+    options: Options, joint: GraphModule, partition: Partition, *, result_count: int, fused: bool
+) -> Choice:
+    """`partition` runs torch's partitioner on `joint`. `fused` says that Inductor will compile the result."""
+    # With that setting each run of the partitioner is a collective, so every rank makes exactly one such run.
+    is_synced = getattr(torch._functorch.config, _SYNC_SETTING, False)
+    with torch._functorch.config.patch({_SYNC_SETTING: False} if is_synced else {}):
+        trials = _Trials(options, joint, partition, result_count, fused)
+        chosen = _pick(options, trials)
+    if is_synced:
+        chosen = trials.repeat(chosen)
+    needed = flops.count(joint)
+    return Choice(_describe(chosen, needed), chosen.step.forward, chosen.step.backward, needed > 0)

@@ -40,7 +40,8 @@ def project(
         partition = functools.partial(
             partitioners.min_cut_rematerialization_partition, joint, *inputs, **settings
         )
-        raise _Planned(planner.choose(parsed, joint, partition, fused=True).plan)
+        count = settings["num_fwd_outputs"]
+        raise _Planned(planner.choose(parsed, joint, partition, result_count=count, fused=True).plan)
 
     def call(state: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return torch.func.functional_call(model, state, args, kwargs)

@@ -9,6 +9,7 @@ from compat.long_context import ops
 
 # These take (batch, sequence, heads, features), or that without the batch.
 _SEQUENCE_BEFORE_HEADS = ("_flash_attention_forward", "_efficient_attention_forward")
+_RESHAPES = ("view", "_unsafe_view", "reshape")
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,22 @@ def _attention_operands(forward: Sequence[Node]) -> Iterator[tuple[Node, int]]:
                 yield operand, _longest_leading_axis(operand)
 
 
-def _linear_outputs(forward: Sequence[Node]) -> Iterator[tuple[Node, int]]:
-    """3-D results of linear layers: only there is the last axis sure to hold the features."""
-    for node in forward:
-        if ops.op_name(node) in ("view", "_unsafe_view", "reshape") and len(ops.shape(node)) == 3:
-            product = node.all_input_nodes[0]
-            if ops.op_name(product) in ("mm", "addmm") and ops.shape(product)[-1] == ops.shape(node)[-1]:
+def _linear_operands(forward: Sequence[Node]) -> Iterator[tuple[Node, int]]:
+    """3-D inputs and results of linear layers: only there is the last axis sure to hold the features."""
+    for product in forward:
+        if ops.op_name(product) not in ("mm", "addmm"):
+            continue
+        rows = ops.operands(product)[-2]
+        unflattened = [(user, product) for user in product.users if ops.op_name(user) in _RESHAPES]
+        if ops.op_name(rows) in _RESHAPES:
+            unflattened.append((rows.all_input_nodes[0], rows))
+        for node, flat in unflattened:
+            if len(ops.shape(node)) == 3 and ops.shape(node)[-1] == ops.shape(flat)[-1]:
                 yield node, _longest_leading_axis(node)
 
 
 def find_sequence(forward: Sequence[Node]) -> TokenSequence:
     """The longest one; of length 0 if there is none."""
-    found = list(_attention_operands(forward)) or list(_linear_outputs(forward))
+    found = list(_attention_operands(forward)) or list(_linear_operands(forward))
     length = max((ops.shape(node)[axis] for node, axis in found), default=0)
     return TokenSequence(length, [(node, axis) for node, axis in found if ops.shape(node)[axis] == length])

@@ -38,6 +38,11 @@ def mark_token_axes(carriers: list[tuple[Node, int]]) -> None:
         node.meta[_MARK] = tuple(axis)
 
 
+def copy_token_axis(source: Node, copy: Node) -> None:
+    if _MARK in source.meta:
+        copy.meta[_MARK] = source.meta[_MARK]
+
+
 def token_split(node: Node, tokens: int) -> Split | None:
     """How `node` runs on chunks of tokens; None if it runs whole."""
 

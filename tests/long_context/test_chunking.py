@@ -21,7 +21,9 @@ def chunk(tokens=4, **options):
 @given(shapes, st.sampled_from([None, 4, 5]), st.booleans(), st.booleans())
 @example(Shape(batch=3, sequence=17, kv_heads=1, parallel=True, tied=True, dropout=0.25), 4, True, True)
 @example(Shape(batch=16, hidden=16, vocabulary=16, layer_norm=True, layers=1), 5, False, False)
-def test_random_models_get_eagers_gradients(device, shape, tokens, recompute_attention, decompose):
+def test_random_models_get_eagers_gradients(
+    any_plan_gains, device, shape, tokens, recompute_attention, decompose
+):
     chunk(tokens, recompute_attention=recompute_attention)
     model, inputs = build(shape, device)
     assert error_against_eager(Partitioned(model, decompose=decompose), model, inputs) <= 1e-5
@@ -64,7 +66,7 @@ def test_half_precision_weight_gradients_accumulate_in_fp32(device):
     assert [p.grad.unique().tolist() for p in layer.parameters()] == [[512], [512]]
 
 
-def test_dynamic_shapes_fall_back_and_say_why(device, caplog):
+def test_dynamic_shapes_fall_back_and_say_why(any_plan_gains, device, caplog):
     chunk()
     model, inputs = build(Shape(layers=1), device)
     assert error_against_eager(Partitioned(model, dynamic=True), model, inputs) <= 1e-5

@@ -31,6 +31,9 @@ def test_sizes(size, count):
         {"recompute_attention": "yes"},
         {"peak_memory": "12 parsecs"},
         {"peak_memory": 0.5},
+        {"peak_memory": "9" * 400},
+        {"peak_memory": 10**400},
+        {"chunk_tokens": 10**400},
         {"chunks": 4},
     ],
 )
@@ -106,7 +109,7 @@ def test_projection_refuses_what_it_cannot_plan():
 
 def test_a_fault_in_planning_leaves_the_graph_to_torch_and_warns(device, monkeypatch, caplog):
     compat.apply("min_cut", min_sequence=16)
-    monkeypatch.setattr("compat.long_context.cost.flops", lambda *modules: 1 / 0)
+    monkeypatch.setattr("compat.long_context.flops.count", lambda *modules: 1 / 0)
     model, inputs = build(Shape(layers=1), device)
     compiled = Partitioned(model)
     assert error_against_eager(compiled, model, inputs) <= 1e-5

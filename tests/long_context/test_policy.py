@@ -36,7 +36,7 @@ my_attention.register_fake(torch.empty_like)
 
 
 @pytest.fixture(autouse=True)
-def patched():
+def patched(any_plan_gains):
     compat.apply("min_cut", strict=True, min_sequence=16)
 
 
@@ -103,17 +103,20 @@ def test_saves_attention_and_the_residual_stream_once_per_block(shape, device):
     stream = shape.sequence * shape.hidden * 4
     # Beside attention's results, and the clones of biases.
     sizes = [size for op, size in plans()[-1].saved.items() if "attention" not in op and op != "clone"]
+    sizes.remove(shape.sequence * shape.vocabulary * 4)  # the logits, which the backward needs at once
     assert sum(size // stream for size in sizes) == shape.layers + 1
     assert compiled.count("attention") == 0
 
 
-def test_a_copy_of_attentions_result_is_not_saved_beside_it(weight, device):
+def test_a_copy_of_attentions_result_is_not_saved_beside_it(device):
+    weight = torch.randn(16, 16, device=device, requires_grad=True)
+
     def block(x):
-        heads = (x @ weight).unflatten(-1, (2, 2)).transpose(1, 2).contiguous()
+        heads = (x @ weight).unflatten(-1, (2, 8)).transpose(1, 2).contiguous()
         mixed = F.scaled_dot_product_attention(heads, heads, heads)
         return (mixed.transpose(1, 2).contiguous().flatten(2) @ weight).sum()
 
-    Partitioned(block)(torch.randn(1, 16, 4, device=device))
+    Partitioned(block)(torch.randn(1, 16, 16, device=device))
     assert ["attention" in op for op in plans()[-1].saved] == [True]
 
 
