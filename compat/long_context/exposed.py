@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Node, map_arg
 
 from compat.long_context import ops
 from compat.long_context.tokens import copy_token_axis
@@ -63,16 +63,11 @@ def protect_inputs(forward: Sequence[Node], bans: dict[Node, bool]) -> list[Node
     return to_copy
 
 
-def forward_results(graph: Graph, count: int) -> list[Node]:
-    """The values that the caller gets. A joint graph returns `count` of them, and then the gradients."""
-    return [value for value in graph.find_nodes(op="output")[0].args[0][:count] if isinstance(value, Node)]
-
-
 def save_copies(saved: Sequence[Node], inputs: Collection[Node], result_count: int) -> list[Node]:
     """Make the graph read a clone of each of these inputs, and of each result, that the backward needs."""
     if not saved:
         return []
-    results = {ops.base_of(node) for node in forward_results(saved[0].graph, result_count)}
+    results = {ops.base_of(node) for node in ops.outputs(saved[0].graph, result_count)}
     # An input that is also returned is as exposed as any other input, and no more.
     exposed = {*inputs, *(node for node in results if node.op == "call_function" and ops.tensors(node))}
     bases = dict.fromkeys(map(ops.base_of, saved))

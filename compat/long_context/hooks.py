@@ -47,7 +47,7 @@ def _choose_saved_values(
     forward = [node for node in joint_graph.nodes if node_info.is_required_fw(node)]
     sequence = find_sequence(forward)
     attempt.sequence, attempt.why_stock = sequence.length, ""
-    results = exposed.forward_results(joint_graph, attempt.result_count)
+    results = ops.outputs(joint_graph, attempt.result_count)
     attempt.ends_in_loss = bool(forward) and policy.ends_in_loss(forward, results)
     if not sequence.length:
         attempt.why_stock = "no sequence of a known length was found"

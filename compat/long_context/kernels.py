@@ -16,11 +16,9 @@ from compat._engine.versions import torch_matches
 from compat._nodes import argument
 from compat.long_context import ops
 
-_FREE = frozenset({"clone", "full", "scalar_tensor"})
-_SCATTERS = frozenset(
-    {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put", "index_add"}
-)
-_LOOKUPS = frozenset({"embedding", "gather", "index", "index_select", "_unsafe_index"})
+_FREE = ops.names("clone full scalar_tensor")
+_SCATTERS = ops.names("scatter scatter_add scatter_reduce index_put _unsafe_index_put index_add")
+_LOOKUPS = ops.names("embedding gather index index_select _unsafe_index")
 
 
 class _Limits(NamedTuple):

@@ -24,6 +24,9 @@ class Peak:
     def total(self) -> int:
         return sum(self.alive.values()) + self.workspace
 
+    def beside(self, values: Iterable[Node]) -> "Peak":
+        return Peak(self.alive | {node: ops.nbytes(node) for node in values}, self.workspace)
+
 
 @dataclass
 class _Buffer:

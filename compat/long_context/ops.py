@@ -5,33 +5,31 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from compat._nodes import is_seeded
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MATMULS = _names("mm addmm bmm baddbmm")
+MATMULS = names("mm addmm bmm baddbmm")
 # Elementwise, though not every release tags them so.
-_ELEMENTWISE = _names(
+_ELEMENTWISE = names(
     "_to_copy convert_element_type clone copy fma where masked_fill zeros_like ones_like full_like "
     "gelu gelu_backward silu silu_backward native_dropout_backward"
 )
-REDUCTIONS = _names("sum mean amax amin any var var_mean logsumexp")
-MOVES = _names(
+REDUCTIONS = names("sum mean amax amin any var var_mean logsumexp")
+MOVES = names(
     "cat constant_pad_nd embedding gather index index_select repeat slice_scatter select_scatter "
     "slice_backward full zeros ones scalar_tensor iota arange tril triu"
 )
-_LIBRARY_KERNELS = _names(
-    "convolution convolution_backward _grouped_mm _scaled_mm _scaled_grouped_mm _int_mm"
-)
+_LIBRARY_KERNELS = names("convolution convolution_backward _grouped_mm _scaled_mm _scaled_grouped_mm _int_mm")
 # Other prims share a name with an ATen op but not its arguments.
-_PRIMS = _names("convert_element_type fma iota")
-_NORMALIZATIONS = _names("_softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm")
+_PRIMS = names("convert_element_type fma iota")
+_NORMALIZATIONS = names("_softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm")
 
 
 def op_name(node: Node) -> str:
@@ -79,7 +77,7 @@ def is_pure(node: Node) -> bool:
     return (
         is_elementwise(node)
         or is_view(node)
-        or any(name in names for names in (MATMULS, REDUCTIONS, MOVES, _NORMALIZATIONS))
+        or any(name in group for group in (MATMULS, REDUCTIONS, MOVES, _NORMALIZATIONS))
     )
 
 
@@ -114,6 +112,16 @@ def is_broadcast(node: Node) -> bool:
     return any(
         hint(size) > 1 and hint(step) == 0 for size, step in zip(value.shape, value.stride(), strict=True)
     )
+
+
+def maker_name(node: Node) -> str:
+    source = node.all_input_nodes[0] if is_getitem(node) else node
+    return op_name(source) or str(source.target)
+
+
+def outputs(graph: Graph, count: int | None = None) -> list[Node]:
+    """Of the first `count` places. A forward or joint graph begins with what its caller gets."""
+    return [value for value in graph.find_nodes(op="output")[0].args[0][:count] if isinstance(value, Node)]
 
 
 def operands(node: Node) -> list[Node]:

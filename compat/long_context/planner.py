@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule
 
-from compat.long_context import flops, footprint, ops
+from compat.long_context import composition, flops, footprint, ops, workspaces
 from compat.long_context.chunking import CannotChunk, chunk_graph
-from compat.long_context.footprint import Footprint, Step
+from compat.long_context.footprint import Footprint
 from compat.long_context.hooks import Attempt, current_attempt
 from compat.long_context.options import Options, parse_bytes
 from compat.long_context.plan import Plan, format_bytes
 from compat.long_context.policy import Recipe
+from compat.long_context.step import Step
 
 # In order of their FLOPs.
 _STRATEGIES = {
@@ -96,7 +97,7 @@ class _Trials:
         forward, backward = (
             chunk_graph(module, step.sequence, chunk, self._fused) for module in (step.forward, step.backward)
         )
-        if not any(ops.is_loop(node) for module in (forward, backward) for node in module.graph.nodes):
+        if not any(map(ops.is_loop, [*forward.graph.nodes, *backward.graph.nodes])):
             raise CannotChunk("no token-wise stretch with a matmul was found")
         step = dataclasses.replace(step, forward=forward, backward=backward)
         predicted = footprint.predict(step, self._fused)
@@ -150,9 +151,9 @@ def _within_limit(trials: _Trials, limit: int) -> Candidate:
     tried = []
     for candidate in [trials.stock] if trials.stock.attempt.why_stock else trials.candidates():
         if candidate.footprint.peak_with_results <= limit:
-            if not (unknown := footprint.unknown_workspaces(candidate.step)):
-                return candidate
-            return candidate.noting(f"peak_memory may be exceeded by the workspace of {', '.join(unknown)}")
+            if unknown := ", ".join(workspaces.unknown(candidate.step.nodes)):
+                return candidate.noting(f"peak_memory may be exceeded by the workspace of {unknown}")
+            return candidate
         tried.append(candidate)
     smallest = min(tried, key=lambda candidate: candidate.footprint.peak_with_results)
     needed = format_bytes(smallest.footprint.peak_with_results)
@@ -188,7 +189,7 @@ def _describe(candidate: Candidate, needed_flops: int) -> Plan:
         step.flops / needed_flops - 1 if needed_flops else 0.0,
         candidate.fallbacks,
     )
-    plan.at_peak.update(candidate.footprint.at_peak)
+    plan.at_peak.update(composition.of(candidate.footprint.highest, step))
     return plan
 
 

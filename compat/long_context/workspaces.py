@@ -1,6 +1,7 @@
 """Memory that an op holds only while it runs."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
@@ -11,16 +12,11 @@ from compat.long_context import ops
 # In the metadata of a loop's node.
 KEY = "compat_scratch_bytes"
 # Beside the pure and the random ops, these need little or nothing.
-_FRUGAL_OPS = (
-    *("copy_", "cumsum", "argmax", "argmin", "max", "min", "all", "flip", "roll", "index_put", "index_add"),
-    *("scatter", "scatter_add", "embedding_dense_backward", "select_backward", "nll_loss_forward"),
-    *(
-        "nll_loss_backward",
-        "_softmax_backward_data",
-        "_log_softmax_backward_data",
-        "native_layer_norm_backward",
-    ),
-    *("empty", "new_zeros", "new_ones", "new_empty", "lift_fresh_copy", "_grouped_mm", "_unsafe_index"),
+_FRUGAL_OPS = ops.names(
+    "copy_ cumsum argmax argmin max min all flip roll index_put index_add scatter scatter_add _unsafe_index "
+    "embedding_dense_backward select_backward nll_loss_forward nll_loss_backward _softmax_backward_data "
+    "_log_softmax_backward_data native_layer_norm_backward empty new_zeros new_ones new_empty "
+    "lift_fresh_copy _grouped_mm"
 )
 
 
@@ -55,11 +51,15 @@ def size(node: Node, result_bytes: int) -> int:
     return int(node.meta.get(KEY, 0))
 
 
-def is_known(node: Node) -> bool:
-    """False for a convolution or a custom op, say, whose library may take any amount."""
+def _is_known(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OperatorBase) or not ops.tensors(node):
         return True
     name = ops.op_name(node)
     if not name:
         return ops.is_loop(node) or node.target.namespace in ("prims", "inductor", "rngprims")
     return ops.is_pure(node) or is_seeded(node.target) or ops.is_attention(node) or name in _FRUGAL_OPS
+
+
+def unknown(nodes: Iterable[Node]) -> list[str]:
+    """The ops, such as a convolution or a custom one, whose library may take any amount."""
+    return sorted({ops.maker_name(node) for node in nodes if not _is_known(node)})

@@ -1,5 +1,7 @@
 """Unmodified Hugging Face decoders under chunking."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from peak import peak_bytes
@@ -64,3 +66,42 @@ def test_a_pretrained_model_fine_tunes_to_eagers_losses_under_inductor(device):
     assert plans()[-1].chunk_tokens == 64
     assert eager[-1] < eager[0]
     assert chunked == pytest.approx(eager, rel=1e-4)
+
+
+def train_on_long_text(device, wrap):
+    """The losses around two updates, and the peak of the second step."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    torch.compiler.reset()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(topics["specialnames"], truncation=True, max_length=4096, return_tensors="pt").to(
+        device
+    )
+    assert batch.input_ids.shape == (1, 4096)
+    optimizer, call, losses = torch.optim.AdamW(model.parameters(), lr=5e-5), wrap(model), []
+
+    def loss():
+        value = call(**batch, labels=batch.input_ids.clone()).loss
+        losses.append(value.item())
+        return value
+
+    loss().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    peak = peak_bytes(lambda: loss().backward(), device)
+    optimizer.step()
+    loss()
+    print(f"losses {losses}, peak {peak / 2**20:.0f} MiB")
+    return losses, peak
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_called_as_usual_has_eagers_losses_in_less_memory(device):
+    _, stock_peak = train_on_long_text(device, torch.compile)
+    compat.apply_all()
+    losses, peak = train_on_long_text(device, torch.compile)
+    print(plans()[-1])
+    eager, _ = train_on_long_text(device, lambda model: model)
+    assert eager[-1] < eager[0]
+    assert losses == pytest.approx(eager, rel=1e-4)
+    assert peak < 0.6 * stock_peak
