@@ -85,6 +85,12 @@ def device():
 
 
 @pytest.fixture
+def any_plan_gains(monkeypatch):
+    """For graphs that are too small to gain from `min_cut`, and are there to test what its plan does."""
+    monkeypatch.setattr("compat.long_context.planner.why_no_gain", lambda *footprints: "")
+
+
+@pytest.fixture
 def caplog(caplog):
     """Our records alone: torch logs some of its own at a process's first compile."""
     ours = logging.Filter("compat")

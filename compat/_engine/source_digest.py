@@ -15,7 +15,7 @@ from typing import Any
 def _find(name: str) -> ModuleSpec | None:
     """Without importing anything."""
     if name in sys.modules:
-        attributes = vars(sys.modules[name])
+        attributes = getattr(sys.modules[name], "__dict__", {})  # None blocks an import
         script = attributes.get("__file__") and importlib.util.spec_from_file_location(
             name, attributes["__file__"]
         )

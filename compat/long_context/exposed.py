@@ -23,12 +23,9 @@ def _uncast(node: Node) -> Node:
 
 def _is_dense(node: Node) -> bool:
     """Whether a clone has the same strides."""
-    expected = 1
-    for stride, size in sorted(zip(map(ops.hint, node.meta["val"].stride()), ops.shape(node), strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    value = node.meta["val"]
+    strides = zip(ops.shape(node), value.stride(), value.clone().stride(), strict=True)
+    return all(size == 1 or ops.hint(own) == ops.hint(cloned) for size, own, cloned in strides)
 
 
 def protect_inputs(forward: Sequence[Node], bans: dict[Node, bool]) -> list[Node]:

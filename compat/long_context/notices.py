@@ -12,7 +12,7 @@ log = logging.getLogger("compat.min_cut")
 
 _CUT_BY_DDP = (
     "DDP has cut this graph at its gradient buckets, and what crosses a cut is saved. For the whole saving, "
-    "compile each block alone, or set torch._dynamo.config.optimize_ddp = False"
+    "set torch._dynamo.config.optimize_ddp = False"
 )
 # The causes that each set of options has been warned of, since a model has many graphs.
 _warned: "weakref.WeakKeyDictionary[Options, set[str]]" = weakref.WeakKeyDictionary()

@@ -162,5 +162,10 @@ def is_symbolic(node: Node) -> bool:
     )
 
 
+def has_unknown_size(node: Node) -> bool:
+    sizes = [size for tensor in tensors(node) for size in tensor.shape]
+    return any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes)
+
+
 def is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)

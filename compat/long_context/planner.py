@@ -151,9 +151,14 @@ def _within_limit(trials: _Trials, limit: int) -> Candidate:
     tried = []
     for candidate in [trials.stock] if trials.stock.attempt.why_stock else trials.candidates():
         if candidate.footprint.peak_with_results <= limit:
-            if unknown := ", ".join(workspaces.unknown(candidate.step.nodes)):
-                return candidate.noting(f"peak_memory may be exceeded by the workspace of {unknown}")
-            return candidate
+            unknown = [f"the workspace of {op}" for op in workspaces.unknown(candidate.step.nodes)]
+            if any(map(ops.has_unknown_size, candidate.step.nodes)):
+                unknown.append("sizes that depend on data")
+            return (
+                candidate.noting(f"peak_memory may be exceeded by {', '.join(unknown)}")
+                if unknown
+                else candidate
+            )
         tried.append(candidate)
     smallest = min(tried, key=lambda candidate: candidate.footprint.peak_with_results)
     needed = format_bytes(smallest.footprint.peak_with_results)

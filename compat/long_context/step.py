@@ -39,7 +39,8 @@ class Step:
             if node.op == "call_function" and ops.tensors(node)
         }
         widths = [ops.shape(node)[-1] for node in forward.graph.nodes if ops.op_name(node) in ("mm", "addmm")]
-        vocabulary = widths[-1] if widths and widths[-1] > max(widths[:-1], default=0) else 0
+        has_head = len(widths) > (0 if ends_in_loss else 1) and widths[-1] > max(widths[:-1], default=0)
+        vocabulary = widths[-1] if has_head else 0
         needed = flops.count(forward, backward)
         return cls(forward, backward, result_count, sequence, ends_in_loss, saved, needed, vocabulary)
 

@@ -61,7 +61,13 @@ TAGS = """
     print(*torch.compiler.config.cache_key_tag.split()[2:])
 """
 OWN_PATCH = """
-    import compat
+    import sys, compat
+
+    sys.modules["blocked"] = None
+    try:
+        import blocked
+    except ImportError:
+        pass
 
     def wrapper(original, *args, **kwargs):
         from own_helpers import inner

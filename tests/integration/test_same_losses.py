@@ -69,7 +69,7 @@ def train_gpt2_with_dropout(device):
     return losses
 
 
-def test_hugging_face_model_with_dropout_under_inductor(device):
+def test_hugging_face_model_with_dropout_under_inductor(any_plan_gains, device):
     from compat.long_context import plans
 
     stock = train_gpt2_with_dropout(device)

@@ -55,3 +55,21 @@ def test_a_hidden_state(any_plan_gains, device, write, view, chunk_tokens):
 def test_logits(any_plan_gains, device, run):
     compat.apply("min_cut", min_sequence=16)
     check(WRITES["through data"], run, device, lambda hidden, logits: logits)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_result_whose_size_depends_on_data(any_plan_gains, device):
+    compat.apply("min_cut", min_sequence=16)
+    weight, x = torch.randn(8, 8, device=device, requires_grad=True), torch.randn(2, 16, 8, device=device)
+
+    def model(x):
+        picked = (x @ weight).tanh()[:, x[0, :, 0] > 0] * 2
+        return picked, (picked + 1).sin().sum()
+
+    gradients = []
+    for run in (Partitioned(model, decompose=False), model):
+        picked, loss = run(x)
+        picked.data.add_(1)
+        gradients.append(torch.autograd.grad(loss, weight))
+    assert plans()[-1].strategy == "recompute"
+    torch.testing.assert_close(*gradients)

@@ -118,6 +118,14 @@ def test_a_limit_is_not_promised_beside_an_unknown_workspace(x, caplog):
     assert ["workspace of convolution" in warning for warning in warnings(caplog)] == [True]
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_nor_beside_sizes_that_depend_on_data(x, caplog):
+    compat.apply("min_cut", min_sequence=64, peak_memory="1GiB")
+    linear = nn.Linear(8, 8, device=x.device)
+    Partitioned(lambda x: linear(x)[0][x[0, :, 0] > 0].sin().sum(), decompose=False)(x)
+    assert ["sizes that depend on data" in warning for warning in warnings(caplog)] == [True]
+
+
 def plans_under_ddp():
     compat.apply("min_cut", min_sequence=2048)
     logging.getLogger("compat").addHandler(warned := logging.handlers.BufferingHandler(100))

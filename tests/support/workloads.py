@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 import torch.nn.functional as F
 from peak import peak_bytes
 from torch import nn
@@ -216,7 +218,10 @@ def measure(workload, scale):
     with scale.device:
         model, loss = workload(scale)
     recorded.clear()
-    with torch._functorch.config.patch(enable_autograd_cache=False):  # a cached graph has no plan
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),  # a cached graph has no plan
+        torch._inductor.config.patch({"cpp.simdlen": 1}),  # the same buffers, and much less C++ to compile
+    ):
         loss().backward()
     model.zero_grad()
     gc.collect()
