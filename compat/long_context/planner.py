@@ -136,13 +136,16 @@ def _recipes(options: Options) -> list[Recipe]:
     return [recipe for recipe in _STRATEGIES if recipe.layers == 1 or not options.chunk_tokens]
 
 
-def why_no_gain(ours: Footprint, stock: Footprint, ends_in_loss: bool) -> str:
+def why_no_gain(ours: Footprint, stock: Footprint, step: Step) -> str:
     """Empty if recomputing is clearly worth it."""
-    if ends_in_loss and ours.peak > _CLEAR_GAIN * stock.peak:
+    if step.ends_in_loss and ours.peak > _CLEAR_GAIN * stock.peak:
         return f"recomputing would peak at {format_bytes(ours.peak)}, which is no clear gain"
-    if ours.peak_with_results > _NO_LOSS * stock.peak_with_results:
+    # A block's backward runs beside what the block before it holds.
+    earlier = int(not step.ends_in_loss and step.continues_a_stack)
+    our_peak, stock_peak = (each.peak_with_results + earlier * each.held for each in (ours, stock))
+    if our_peak > _NO_LOSS * stock_peak:
         return f"recomputing would raise the peak to {format_bytes(ours.peak_with_results)}"
-    if not ends_in_loss and ours.held >= _CLEAR_GAIN * stock.held:
+    if not step.ends_in_loss and ours.held >= _CLEAR_GAIN * stock.held:
         return f"recomputing would still hold {format_bytes(ours.held)}, which is no clear gain"
     return ""
 
@@ -176,7 +179,7 @@ def _pick(options: Options, trials: _Trials) -> Candidate:
         if ours.footprint.peak > _NO_LOSS * stock.footprint.peak:
             return ours.noting(f"stock would peak lower, at {format_bytes(stock.footprint.peak)}")
         return ours
-    if reason := why_no_gain(ours.footprint, stock.footprint, ours.step.ends_in_loss):
+    if reason := why_no_gain(ours.footprint, stock.footprint, ours.step):
         return dataclasses.replace(stock, fallbacks=(*ours.fallbacks, reason))
     return ours
 

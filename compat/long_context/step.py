@@ -50,5 +50,12 @@ class Step:
         return {ops.base_of(node) for node in ops.outputs(self.forward.graph, self.result_count)}
 
     @property
+    def continues_a_stack(self) -> bool:
+        """Whether it takes a stream that needs a gradient, and returns one of the same shape."""
+        tangents = filter(ops.is_tangent, self.backward.graph.find_nodes(op="placeholder"))
+        shapes = set(map(ops.shape, tangents)) & set(map(ops.shape, ops.outputs(self.backward.graph)))
+        return any(self.sequence in sizes[:-1] for sizes in shapes)
+
+    @property
     def nodes(self) -> list[Node]:
         return [*self.forward.graph.nodes, *self.backward.graph.nodes]

@@ -12,7 +12,7 @@ from compat.long_context import plans
 from simulated_cuda.device import counting
 
 
-@pytest.mark.parametrize("workload", workloads.quick_and_slow(workloads.padded))
+@pytest.mark.parametrize("workload", workloads.quick_and_slow(workloads.padded, workloads.each_block))
 def test_peak_against_stock(workload, device):
     workloads.check_no_harm(workload, device)
 

@@ -209,6 +209,8 @@ WORKLOADS = [
 ]
 # No one graph is the whole step, so no plan predicts its peak.
 SEVERAL_PARTS = [loss_outside, hidden_states, each_block, each_block_with_a_mask]
+# On some devices their peak is a head, written-out attention or dropout, which recomputing does not lower.
+NO_GAIN = [written_out_attention, encoder, trained_bias, vision, lora, large_batch, head_alone]
 
 
 def measure(workload, scale):
@@ -240,6 +242,8 @@ def check_no_harm(workload, device):
     assert patched <= 1.02 * stock
     if any(plan.extra_flops for plan in made):
         assert patched <= 0.95 * stock
+    if workload not in NO_GAIN:
+        assert patched <= 0.85 * stock
     if workload not in SEVERAL_PARTS:
         assert predicted == pytest.approx(patched, rel=0.15)
     return patched / stock, made
