@@ -20,7 +20,8 @@ _SHORT_ROW = 1024
 def _has_padded_rows(node: Node) -> bool:
     """On a GPU, Inductor aligns the long rows that it writes to 128 bytes, so they fit no other buffer."""
     value, width = ops.tensors(node)[0], math.prod(ops.shape(node)[-1:])
-    return not value.is_cpu and width > 1024 and width * value.dtype.itemsize % 128 != 0
+    is_exempt = value.is_cpu or ops.op_name(node) == "fma"  # softmax's gradient keeps its strides
+    return not is_exempt and width > 1024 and width * value.dtype.itemsize % 128 != 0
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from compat._engine.versions import torch_matches
-from compat.long_context import fusion, ops, workspaces
+from compat.long_context import fusion, ops, ordering, workspaces
 from compat.long_context.fusion import Launch
 from compat.long_context.kernels import kernels_of
 
@@ -132,7 +132,10 @@ def peak(
     `owned_inputs` count too, with the bytes behind each. They may be overwritten unless they are `read_only`.
     """
     launches = fusion.merge(kernels_of(nodes, results, fused), size)
-    timeline = _Timeline(launches, {ops.base_of(node) for node in results}, size, owned_inputs or {})
+    kept, owned = {ops.base_of(node) for node in results}, dict(owned_inputs or {})
+    if fused:
+        launches = ordering.for_least_memory(launches, kept, size, owned)
+    timeline = _Timeline(launches, kept, size, owned)
     timeline.allocate(read_only)
     if fused:
         timeline.hold_for_reuse()
