@@ -95,6 +95,8 @@ def _reduction_kind(node: Node) -> Kind:
 
 def _is_inlined(node: Node) -> bool:
     name = ops.op_name(node)
+    if name == "scatter":  # into a constant, as in the gradient of a cross-entropy
+        return ops.op_name(node.all_input_nodes[0]) == "full" and len(node.all_input_nodes) == 2
     return ops.is_elementwise(node) or name in ops.MOVES or "inductor_random" in str(node.target)
 
 

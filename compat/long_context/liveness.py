@@ -86,9 +86,13 @@ class _Timeline:
         """Inductor does not free a buffer that a later one of the same size can take over.
 
         From 2.9 it does if that would raise its own estimate of the peak, in which nothing is overwritten.
+        On the CPU, measured peaks are then closest to those with no buffer held.
         """
+        is_limited = torch_matches(">=2.9")
+        if is_limited and all(launch.is_on_cpu for launch in self._launches):
+            return
         estimate = _totals(((b.size, b.first, b.last) for b in self._buffers.values()), len(self._launches))
-        limit = max(estimate) if torch_matches(">=2.9") else math.inf
+        limit = max(estimate) if is_limited else math.inf
         pooled = [buffer for buffer in self._buffers.values() if buffer.is_pooled]
         events = [(self._moments[b.first], False, b) for b in pooled if not b.inherits]
         events += [(self._moments[b.last], True, b) for b in pooled if not b.has_heir]
