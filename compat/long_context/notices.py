@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import traceback
-import weakref
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from compat.long_context.options import Options
 from compat.long_context.plan import Plan, recorded
@@ -14,8 +15,8 @@ _CUT_BY_DDP = (
     "DDP has cut this graph at its gradient buckets, and what crosses a cut is saved. For the whole saving, "
     "set torch._dynamo.config.optimize_ddp = False"
 )
-# The causes that each set of options has been warned of, since a model has many graphs.
-_warned: "weakref.WeakKeyDictionary[Options, set[str]]" = weakref.WeakKeyDictionary()
+# A model has many graphs, so each call of `apply` is warned once of a cause. Its options stand for it.
+_warned = WeakIdKeyDictionary()
 
 
 def _is_cut_by_ddp() -> bool:
