@@ -53,7 +53,7 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
 def _is_users(package: str) -> bool:
     """Whether it is neither installed nor Python's own. Torch's caches already follow torch's source."""
     spec = None if package == "torch" or package in sys.stdlib_module_names else _find(package)
-    places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
     return any(place and {"site-packages", "dist-packages"}.isdisjoint(Path(place).parts) for place in places)
 
 

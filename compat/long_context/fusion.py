@@ -120,9 +120,9 @@ def merge(kernels: Sequence[Kernel], size: Callable[[Node], int]) -> list[Launch
     shared: dict[tuple[Kernel, Kernel], int] = defaultdict(int)
     for value, users in sharers.items():
         for index, kernel in enumerate(users):
-            for other in itertools.islice(users, index + 1, index + _REACH):
-                if kernel.extent == other.extent:
-                    shared[kernel, other] += size(value)
+            for later in itertools.islice(users, index + 1, index + _REACH):
+                if kernel.extent == later.extent:
+                    shared[kernel, later] += size(value)
     launches = dict.fromkeys(launch_of.values())
     for pair in sorted(shared, key=shared.__getitem__, reverse=True):
         one, other = (launch_of[kernel] for kernel in pair)

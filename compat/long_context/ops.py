@@ -41,6 +41,11 @@ def op_name(node: Node) -> str:
     return name if target.namespace == "aten" or (target.namespace == "prims" and name in _PRIMS) else ""
 
 
+def namespace(node: Node) -> str:
+    """Empty for whatever is no op, such as a Python function."""
+    return str(getattr(node.target, "namespace", ""))
+
+
 def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
 
@@ -94,10 +99,7 @@ def is_library_kernel(node: Node) -> bool:
     if is_getitem(node):
         return is_library_kernel(node.all_input_nodes[0])
     name = op_name(node)
-    is_custom = isinstance(node.target, torch._ops.OperatorBase) and node.target.namespace not in (
-        "aten",
-        "prims",
-    )
+    is_custom = namespace(node) not in ("", "aten", "prims")
     return is_custom or is_attention(node) or name in MATMULS or name in _LIBRARY_KERNELS
 
 

@@ -52,11 +52,11 @@ def size(node: Node, result_bytes: int) -> int:
 
 
 def _is_known(node: Node) -> bool:
-    if not isinstance(node.target, torch._ops.OperatorBase) or not ops.tensors(node):
+    if not ops.namespace(node) or not ops.tensors(node):
         return True
     name = ops.op_name(node)
     if not name:
-        return ops.is_loop(node) or node.target.namespace in ("prims", "inductor", "rngprims")
+        return ops.is_loop(node) or ops.namespace(node) in ("prims", "inductor", "rngprims")
     return ops.is_pure(node) or is_seeded(node.target) or ops.is_attention(node) or name in _FRUGAL_OPS
 
 
