@@ -126,7 +126,7 @@ class _Lowering:
                 continue
             writes = [user for user in node.users if ops.is_getitem(user) and user in members] or [node]
             if ops.is_view(node):
-                self._view(node)
+                self._view(node, node in results)
             elif fused and _joins_its_sum(node):
                 continue
             elif fused and (products := [term for term in node.all_input_nodes if _joins_its_sum(term)]):
@@ -153,8 +153,10 @@ class _Lowering:
             self._store(value)
         self.kernels.append(Kernel(node, Kind.CALL, 0, writes, reads, reads))
 
-    def _view(self, node: Node) -> None:
+    def _view(self, node: Node, is_result: bool) -> None:
         base = self._base(node)
+        if is_result and len(node.users) > 1:
+            self._store(base)
         self._store_if_costly(base, len(node.users))
         is_shared_operand = len(node.users) > 1 and any(ops.op_name(user) == "mm" for user in node.users)
         if is_shared_operand and (formula := self._formulas.get(base)) and len(formula.loads) == 1:
@@ -200,4 +202,4 @@ class _Lowering:
 
 def kernels_of(nodes: Sequence[Node], results: Collection[Node], fused: bool) -> list[Kernel]:
     """In running order. Unless `fused`, each op is a call."""
-    return _Lowering(nodes, results, fused).kernels
+    return _Lowering(nodes, dict.fromkeys(results), fused).kernels

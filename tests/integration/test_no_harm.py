@@ -6,6 +6,9 @@ from support import workloads
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("workload", workloads.quick_and_slow(workloads.padded, workloads.head_alone))
+QUICK = [workloads.padded, workloads.large_batch_without_biases, workloads.head_alone]
+
+
+@pytest.mark.parametrize("workload", workloads.quick_and_slow(*QUICK))
 def test_peak_against_stock(workload, device):
     workloads.check_no_harm(workload, device)

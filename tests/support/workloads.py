@@ -173,11 +173,15 @@ def each_block_with_a_mask(scale):
     return each_block(scale, torch.ones(1, 1, scale.tokens, scale.tokens, dtype=torch.bool).tril())
 
 
-def large_batch(scale):
-    layers = [part for _ in range(3) for part in (nn.Linear(scale.width, scale.width), nn.ReLU())]
-    model = nn.Sequential(*layers, nn.Linear(scale.width, 1)).to(scale.dtype)
+def large_batch(scale, bias=True):
+    layers = [part for _ in range(3) for part in (nn.Linear(scale.width, scale.width, bias), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.Linear(scale.width, 1, bias)).to(scale.dtype)
     x = torch.randn(scale.tokens, 4, scale.width, dtype=scale.dtype)
     return model, torch.compile(lambda: model(x).square().mean())
+
+
+def large_batch_without_biases(scale):
+    return large_batch(scale, bias=False)
 
 
 def head_alone(scale):
@@ -205,12 +209,14 @@ WORKLOADS = [
     each_block,
     each_block_with_a_mask,
     large_batch,
+    large_batch_without_biases,
     head_alone,
 ]
 # No one graph is the whole step, so no plan predicts its peak.
 SEVERAL_PARTS = [loss_outside, hidden_states, each_block, each_block_with_a_mask]
 # On some devices their peak is a head, written-out attention or dropout, which recomputing does not lower.
-NO_GAIN = [written_out_attention, encoder, trained_bias, vision, lora, large_batch, head_alone]
+NO_GAIN = [written_out_attention, encoder, trained_bias, vision, lora, head_alone]
+NO_GAIN += [large_batch, large_batch_without_biases]
 
 
 def measure(workload, scale):
