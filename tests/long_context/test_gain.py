@@ -29,7 +29,7 @@ def x(device):
 def head_and_loss(x):
     head = nn.Linear(8, 128, bias=False, device=x.device)
     labels = torch.zeros(64, dtype=torch.long, device=x.device)
-    return lambda x: F.cross_entropy(head(x).flatten(0, 1), labels)
+    return lambda x: F.cross_entropy(head(x.flatten(0, 1)), labels)
 
 
 def test_a_lone_head_is_left_to_torch_with_the_reason(x, caplog):
