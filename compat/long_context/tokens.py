@@ -16,7 +16,7 @@ _MARK = "compat_token_axis"
 
 def mark_token_axes(carriers: list[tuple[Node, int]]) -> None:
     axes = {node: Axis(dim) for node, dim in carriers}
-    queue = deque(axes)
+    queue, certain = deque(axes), set(axes)
 
     def spread(node: Node, split: Split | None) -> None:
         if split is None or axes.get(node, split.result) != split.result:
@@ -31,7 +31,7 @@ def mark_token_axes(carriers: list[tuple[Node, int]]) -> None:
         spread(node, split_along(node, axes[node]))
         # One `arange` may number both the positions and a vocabulary of the same size, so indices and
         # constants take the axis from their users and do not pass it on.
-        if ops.is_float(node) and node.all_input_nodes:
+        if node in certain or (ops.is_float(node) and node.all_input_nodes):
             for user in node.users:
                 spread(user, split_along(user, axes[node], ops.operands(user).index(node)))
     for node, axis in axes.items():
