@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from compat._engine.declaration import Patch, Probe, Provide, Wrap
+from compat._engine.declaration import Patch, Probe, Wrap
 
 _OPS = "torch.distributed.tensor._ops"
 
@@ -79,8 +79,8 @@ def _keep_scalars(original: Callable[..., None], op_info: Any, suggested_input_s
         )
 
 
-def _forget_earlier_decisions() -> bool:
-    """DTensor caches how it places each op, and would go on using what it chose before the patch."""
+def _forget_earlier_decisions() -> None:
+    """DTensor caches how it places each op, and would go on using what it chose under the other rules."""
     from torch.distributed.tensor import _redistribute
     from torch.distributed.tensor._api import DTensor
 
@@ -90,7 +90,6 @@ def _forget_earlier_decisions() -> bool:
     cached.cache.cache_clear()
     if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):  # 2.10 has a second cache, in C++
         torch._C._clear_DTensor_sharding_propagator_cache()
-    return True
 
 
 def _probe() -> list[torch.Tensor]:
@@ -117,8 +116,9 @@ PATCH = Patch(
             _keep_scalars,
             range="<2.9",
         ),
-        Provide(f"{_OPS}._pointwise_ops:_compat_cleared_cache", _forget_earlier_decisions),
     ),
+    on_apply=_forget_earlier_decisions,
+    on_revert=_forget_earlier_decisions,
     probe=Probe(_probe, [5.0, [4.0, 5.0]], ranks=2),
     changes_compiled_code=True,
 )

@@ -1,4 +1,4 @@
-"""What has been released stays. Lines may be added to public_api.txt, and never changed or removed."""
+"""What has been released stays. public_api.txt may gain lines, and a call optional arguments at its end."""
 
 import dataclasses
 import importlib

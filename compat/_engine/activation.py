@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from compat._engine.declaration import Edit, Patch, edits_here
-from compat._engine.edits import MadeEdit, make_edits, undo_edits
+from compat._engine.edits import MadeEdit, make_edits, undo_edits, with_options
 from compat._engine.errors import PatchError
 from compat._engine.report import State
 
@@ -23,6 +23,7 @@ class Activation:
         self.waiting_for = list(self.modules)
         self.failure = ""
         self._made: list[tuple[Edit, MadeEdit]] = []
+        self._is_applied = False
 
     def advance(self, loaded: set[str]) -> None:
         """Make the edits if all their modules are there. Never raises: it runs inside others' imports."""
@@ -33,10 +34,21 @@ class Activation:
             return
         try:
             self._made = make_edits(self._edits, self.options)
+            self._run_on_apply()
         except PatchError as error:
             self.fail(str(error))
         else:
+            self._is_applied = True
             log.debug("applied %s", self.patch.name)
+
+    def _run_on_apply(self) -> None:
+        if self.patch.on_apply is None:
+            return
+        try:
+            with_options(self.patch.on_apply, self.options)()
+        except Exception as error:
+            undo_edits(self._made)
+            raise PatchError(f"on_apply raised {error!r}") from error
 
     def import_modules(self) -> None:
         for module in self.waiting_for:
@@ -52,6 +64,13 @@ class Activation:
 
     def undo(self) -> None:
         undo_edits(self._made)
+        was_applied, self._is_applied = self._is_applied, False
+        if was_applied and self.patch.on_revert is not None:
+            try:
+                with_options(self.patch.on_revert, self.options)()
+            except Exception as error:
+                # Raising would stop `revert_all` halfway, and hide an exception that is leaving `applied`.
+                log.warning("compat: %s was reverted, but its on_revert raised %r", self.patch.name, error)
 
     def state(self) -> tuple[State, str]:
         if self.failure:
@@ -78,7 +97,8 @@ class Activation:
         from compat._engine.source_digest import source_digest  # paid for by the first compilation
 
         fields = [getattr(edit, field.name) for edit in self._edits for field in dataclasses.fields(edit)]
-        return source_digest(filter(callable, [*fields, self.patch.probe.run, self.patch.options]))
+        fields += [self.patch.probe.run, self.patch.options, self.patch.on_apply, self.patch.on_revert]
+        return source_digest(filter(callable, fields))
 
 
 def has_compiled_functions() -> bool:

@@ -18,20 +18,21 @@ class MadeEdit(Protocol):
     def undo(self) -> None: ...
 
 
-def make_edit(edit: Edit, options: Any = None) -> MadeEdit:
-    def with_options(function: Callable[..., Any]) -> Callable[..., Any]:
-        return function if options is None else functools.partial(function, options)
+def with_options(function: Callable[..., Any], options: Any) -> Callable[..., Any]:
+    return function if options is None else functools.partial(function, options)
 
+
+def make_edit(edit: Edit, options: Any = None) -> MadeEdit:
     target, _, nested = edit.target.partition(".<locals>.")
     slot = Slot.of(target)
     if isinstance(edit, Provide):
-        return Provided(slot, with_options(edit.build))
+        return Provided(slot, with_options(edit.build, options))
     if isinstance(edit, Splice):
-        return Spliced(slot, edit.rewrite, edit.hook and with_options(edit.hook))
+        return Spliced(slot, edit.rewrite, edit.hook and with_options(edit.hook, options))
     assert isinstance(edit, Wrap)
     if edit.in_place or nested:
-        return WrappedSource(slot, with_options(edit.wrapper), nested)
-    return Wrapped(slot, with_options(edit.wrapper))
+        return WrappedSource(slot, with_options(edit.wrapper, options), nested)
+    return Wrapped(slot, with_options(edit.wrapper, options))
 
 
 def make_edits(edits: Iterable[Edit], options: Any) -> list[tuple[Edit, MadeEdit]]:

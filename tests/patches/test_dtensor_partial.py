@@ -145,3 +145,18 @@ def embed_before_and_after_applying():
 def test_a_sharded_embedding_goes_on_working_when_the_patch_comes_late():
     for whole, *sharded in run_ranks(embed_before_and_after_applying):
         assert sharded == [whole] * 4
+
+
+def add_a_scalar_before_during_and_after():
+    def add():
+        return (placed(Partial()) + 1).full_tensor().tolist()
+
+    before = add()
+    with compat.applied("dtensor_partial", strict=True):
+        during = add()
+    return before, during, add()
+
+
+def test_reverting_leaves_none_of_our_placements_in_dtensors_cache():
+    before, during, after = run_ranks(add_a_scalar_before_during_and_after)[0]
+    assert after == before != during
