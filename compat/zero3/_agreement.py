@@ -7,11 +7,8 @@ replayed without votes. A rank that then strays plays the script out and asks in
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
-
-import torch
-import torch.distributed as dist
 
 
 class Round(NamedTuple):
@@ -25,10 +22,12 @@ _NOTHING = Round()
 
 
 class Agreement:
+    """For `count` weights. `unite` is the collective: it gives each mark's maximum over all ranks."""
+
     def __init__(
-        self, count: int, group: dist.ProcessGroup | None, device: torch.device, run: Callable[[Round], None]
+        self, count: int, unite: Callable[[bytearray], Sequence[int]], run: Callable[[Round], None]
     ) -> None:
-        self._count, self._group, self._device, self._run = count, group, device, run
+        self._count, self._unite, self._run = count, unite, run
         self._scripts: dict[Hashable, list[Round]] = {}  # the same on every rank
         self._earlier_wishes: dict[Hashable, list[Round]] = {}
         self.begin(None)
@@ -77,9 +76,7 @@ class Agreement:
         for index in wish.reductions:
             marks[count + index] = 1
         marks[-1] = changed
-        ballot = torch.frombuffer(marks, dtype=torch.uint8).to(self._device)
-        dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
-        union = ballot.tolist()
+        union = self._unite(marks)
         gathers = frozenset(index for index in range(count) if union[index])
         reductions = frozenset(index for index in range(count) if union[count + index])
         return Round(gathers, reductions), bool(union[-1])

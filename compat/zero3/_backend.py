@@ -12,11 +12,12 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import partitioners
 
+from compat.zero3._deepspeed import is_placeholder
+from compat.zero3._directory import look_up
 from compat.zero3._fallback import IN_PLACE
 from compat.zero3._ops import gather
 from compat.zero3._recompute import inductor_passes, mark_for_recompute, split_distant_uses
 from compat.zero3._refusals import unsupported
-from compat.zero3._weight import Weight
 
 Backend = Callable[..., Callable[..., Any]]
 
@@ -98,8 +99,8 @@ def _aot_eager(reuse_distance: int) -> Backend:
 
 
 def _read(anchor: torch.Tensor, *_: object) -> torch.Tensor:
-    weight = Weight.of(anchor)
-    return weight.runtime.fallback.read(weight)
+    weight, supplier = look_up(anchor)
+    return supplier.read(weight)
 
 
 def _eager(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
@@ -137,8 +138,7 @@ def _check_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
         if not value.is_inference() and value._version:
             raise unsupported(IN_PLACE)
     for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=False):
-        is_empty = hasattr(value, "ds_numel") and isinstance(value, torch.nn.Parameter) and not value.numel()
-        if is_empty and value.ds_numel and _values_are_used(node):
+        if is_placeholder(value) and _values_are_used(node):
             raise unsupported(
                 f"computing with a partitioned parameter ({node.name}) that was reached through parameters() "
                 "or a stored reference, where it is empty: read it as an attribute of its module"
@@ -185,9 +185,9 @@ def _adopting(compiled: Callable[..., Any], escaping: list[tuple[int, int, torch
     def run(*inputs: Any) -> Any:
         outputs = compiled(*inputs)
         for output, anchor, layout in expected:
-            weight = Weight.of(inputs[anchor])
+            weight, supplier = look_up(inputs[anchor])
             if _layout(outputs[output]) == layout and not weight.resident:
-                weight.runtime.fallback.adopt(outputs[output], weight)
+                supplier.adopt(outputs[output], weight)
         return outputs
 
     return run

@@ -41,7 +41,7 @@ class Gather:
         starts = itertools.accumulate((weight.shard_numel for weight in weights), initial=0)
         self._starts = dict(zip(weights, starts, strict=False))
         self._versions = {weight: weight.shard_version for weight in weights}
-        shards = [weight.param.ds_tensor.to(weight.device, dtype, non_blocking=True) for weight in weights]
+        shards = [weight.shard.to(weight.device, dtype, non_blocking=True) for weight in weights]
         rows = shards[0].new_empty(self._world, sum(weight.shard_numel for weight in weights))
         mine = torch.cat(shards, out=rows[dist.get_rank(group)])
         self._buffer = rows.view(-1).data

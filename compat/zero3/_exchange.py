@@ -1,13 +1,13 @@
 """Decides what this rank wishes for: which weights to prefetch, and when to reduce gradients."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from compat.zero3._agreement import Agreement, Round
 from compat.zero3._buckets import Gather, Reduction, as_rows, split_into_buckets
+from compat.zero3._deepspeed import Engine
 from compat.zero3._ledger import Ledger
 from compat.zero3._limits import Limits
 from compat.zero3._streams import Throttle, in_turn_with
@@ -17,12 +17,11 @@ BACKWARD = "backward"
 
 
 class Exchange:
-    def __init__(self, engine: Any, weights: list[Weight], ledger: Ledger) -> None:
-        self._weights, self._ledger, self._optimizer = weights, ledger, engine.optimizer
-        self._group = weights[0].param.ds_process_group
+    def __init__(self, engine: Engine, weights: list[Weight], ledger: Ledger) -> None:
+        self._weights, self._ledger, self._engine = weights, ledger, engine
+        self._group = weights[0].group
         self._world = dist.get_world_size(self._group)
-        groups = getattr(engine.optimizer, "fp16_groups", ())
-        self._optimized = {param.ds_id for group in groups for param in group}
+        self._optimized = engine.optimized_ids()
 
         limits = Limits.of(engine)
         self._prefetch_numel, self._live_numel = limits.prefetch, limits.live
@@ -31,7 +30,7 @@ class Exchange:
         self._gather_throttle, self._reduce_throttle = Throttle(), Throttle()
 
         self._orders: dict[Hashable, list[Weight]] = {}
-        self._agreement = Agreement(len(weights), self._group, weights[0].device, self._run)
+        self._agreement = Agreement(len(weights), self._unite, self._run)
         self.reset()
 
     def reset(self) -> None:
@@ -72,7 +71,7 @@ class Exchange:
 
     def gather_persistent(self) -> None:
         """Make the persistent parameters whole. Their state is the same on all ranks, so there is no vote."""
-        absent = [weight for weight in self._weights if weight.param.ds_persist and weight.partitioned]
+        absent = [weight for weight in self._weights if weight.persistent and weight.partitioned]
         for members, dtype in split_into_buckets(absent, lambda weight: weight.dtype, self._prefetch_numel):
             self._gather_throttle.wait_for_room()
             gather = Gather(members, dtype, self._group, Ledger())
@@ -80,11 +79,11 @@ class Exchange:
                 weight.make_resident(gather.take(weight, again=False))
 
     def reduce(self, weight: Weight, grad: torch.Tensor) -> None:
-        if weight.param.ds_id not in self._optimized:
+        if weight.id not in self._optimized:
             return
         if self._gradient_numel + weight.numel > self._reduce_numel:
             self._reduce_gradients()
-        rows = as_rows(weight, grad, self._reduce_dtype(weight), self._world)
+        rows = as_rows(weight, grad, self._engine.reduce_dtype(weight), self._world)
         if weight in self._gradients:
             self._gradients[weight] += rows
         else:
@@ -126,6 +125,11 @@ class Exchange:
         if self._gradients:
             self._agreement.obtain(Round(reductions=frozenset(weight.index for weight in self._gradients)))
 
+    def _unite(self, marks: bytearray) -> list[int]:
+        ballot = torch.frombuffer(marks, dtype=torch.uint8).to(self._weights[0].device)
+        dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
+        return ballot.tolist()
+
     def _run(self, agreed: Round) -> None:
         # Soonest needed first, as far as all ranks can tell without talking.
         wanted = [self._weights[index] for index in sorted(agreed.gathers, reverse=self._kind == BACKWARD)]
@@ -138,7 +142,7 @@ class Exchange:
                 gather.wait()
 
         ready = [self._weights[index] for index in sorted(agreed.reductions)]
-        for members, dtype in split_into_buckets(ready, self._reduce_dtype, self._reduce_numel):
+        for members, dtype in split_into_buckets(ready, self._engine.reduce_dtype, self._reduce_numel):
             self._hand_over()
             self._reduce_throttle.wait_for_room()
             rows = [self._take_gradient(weight, dtype) for weight in members]
@@ -153,20 +157,10 @@ class Exchange:
     def _hand_over(self) -> None:
         reduction, self._reduction = self._reduction, None
         if reduction is not None:
-            params = [weight.param for weight in reduction.weights]
-            # DeepSpeed clears `.grad` here, but a direct use of a resident parameter may still be in it.
-            direct = [param.grad for param in params]
             shards = reduction.shard_gradients()
-            # DeepSpeed writes gradients on this stream alone, so it waits for no other before it reads them.
-            with in_turn_with(self._optimizer.reduce_and_partition_stream):
-                self._optimizer.partition_grads(params, shards)
-            for param, grad in zip(params, direct, strict=True):
-                if grad is not None:
-                    param.grad = grad
-
-    def _reduce_dtype(self, weight: Weight) -> torch.dtype:
-        return getattr(weight.param, "comm_dtype", None) or self._optimizer.get_param_comm_dtype(weight.param)
+            with in_turn_with(self._engine.gradient_stream):
+                self._engine.accept_gradients(reduction.weights, shards)
 
 
 def _gather_dtype(weight: Weight) -> torch.dtype:
-    return getattr(weight.param, "comm_dtype", weight.dtype)
+    return weight.comm_dtype or weight.dtype

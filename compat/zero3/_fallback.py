@@ -1,7 +1,7 @@
 """Weights for code that runs outside any graph: gathered when read, freed with their last reference."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +16,14 @@ IN_PLACE = "changing a partitioned parameter in place during forward, where it i
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, weight: Weight) -> torch.Tensor:
-        ctx.partitioned_weight = weight
-        return weight.runtime.fallback.whole(weight)
+    def forward(ctx: Any, anchor: torch.Tensor, weight: Weight, fallback: "Fallback") -> torch.Tensor:
+        ctx.partitioned_weight, ctx.reduce = weight, fallback.reduce
+        return fallback.whole(weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None]:
-        ctx.partitioned_weight.runtime.reduce(ctx.partitioned_weight, grad)
-        return None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
+        ctx.reduce(ctx.partitioned_weight, grad)
+        return None, None, None
 
 
 class _Kept(NamedTuple):
@@ -40,15 +40,20 @@ class _Released(NamedTuple):
 
 
 class Fallback:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(
+        self,
+        ledger: Ledger,
+        gather: Callable[[Weight], torch.Tensor],
+        reduce: Callable[[Weight, torch.Tensor], None],
+    ) -> None:
+        self._ledger, self._gather, self.reduce = ledger, gather, reduce
         self._copies: dict[StorageWeakRef, Weight] = {}
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._in_forward = False
 
     def read(self, weight: Weight) -> torch.Tensor:
         """A differentiable whole weight."""
-        tensor = _Read.apply(weight.anchor, weight)
+        tensor = _Read.apply(weight.anchor, weight, self)
         if not weight.resident:
             self.adopt(tensor, weight)
         return tensor
@@ -56,8 +61,8 @@ class Fallback:
     def whole(self, weight: Weight) -> torch.Tensor:
         if weight.resident:
             return weight.param.data
-        tensor = weight.runtime.gather(weight)
-        self._ledger.note_fallback(tensor, weight.param.ds_id)
+        tensor = self._gather(weight)
+        self._ledger.note_fallback(tensor, weight.id)
         return tensor
 
     def adopt(self, tensor: torch.Tensor, weight: Weight) -> None:

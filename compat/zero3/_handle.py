@@ -3,6 +3,7 @@
 from typing import Any
 
 from compat.zero3._backend import compiler_for
+from compat.zero3._deepspeed import Engine
 from compat.zero3._ledger import Stats
 from compat.zero3._limits import Limits
 from compat.zero3._refusals import check_engine
@@ -30,7 +31,8 @@ def compile(engine: Any, **compile_arguments: Any) -> Handle:
     The keyword arguments are those of `torch.compile`. What is not supported raises
     `UnsupportedError` and leaves the engine as it was.
     """
-    check_engine(engine)
-    runtime = Runtime(engine, compiler_for(Limits.of(engine).reuse_distance, **compile_arguments))
+    adapted = Engine(engine)
+    check_engine(adapted)
+    runtime = Runtime(adapted, compiler_for(Limits.of(adapted).reuse_distance, **compile_arguments))
     runtime.install()
     return Handle(runtime)

@@ -4,15 +4,17 @@ import weakref
 from collections import OrderedDict
 from typing import Any
 
+from compat.zero3._deepspeed import Engine
+
 
 class ZeroHooks:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._suspended: OrderedDict[int, Any] = OrderedDict()
 
     def suspend(self) -> None:
         """May be repeated: libraries remove these hooks around `generate` and register new ones."""
-        for handle in self._handles():
+        for handle in self._engine.module_hooks():
             hooks = handle.hooks_dict_ref()
             if hooks is not None and hooks is not self._suspended and handle.id in hooks:
                 successors = list(hooks)[list(hooks).index(handle.id) + 1 :]
@@ -28,8 +30,3 @@ class ZeroHooks:
             for successor in successors:
                 if successor in hooks:
                     hooks.move_to_end(successor)
-
-    def _handles(self) -> list[Any]:
-        offload = getattr(self._optimizer, "parameter_offload", self._optimizer)
-        leaf_hooks = getattr(self._optimizer, "_leaf_module_hooks", ())
-        return [offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks, *leaf_hooks]

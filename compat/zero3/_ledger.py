@@ -36,17 +36,17 @@ class Ledger:
         self._bytes[StorageWeakRef(storage)] = storage.nbytes()
         self._peak_bytes = max(self._peak_bytes, sum(self._bytes.values()))
 
-    def note_fallback(self, tensor: torch.Tensor, ds_id: int) -> None:
+    def note_fallback(self, tensor: torch.Tensor, param_id: int) -> None:
         self._fallback_ids = {ref: held for ref, held in self._fallback_ids.items() if not ref.expired()}
-        self._fallback_ids[StorageWeakRef(tensor.untyped_storage())] = ds_id
-        self._last_ids.add(ds_id)
+        self._fallback_ids[StorageWeakRef(tensor.untyped_storage())] = param_id
+        self._last_ids.add(param_id)
         self._total_gathers += 1
 
     def note_forward(self) -> None:
         self._last_ids = set()
 
     def stats(self) -> Stats:
-        held = {ds_id for ref, ds_id in self._fallback_ids.items() if not ref.expired()}
+        held = {param_id for ref, param_id in self._fallback_ids.items() if not ref.expired()}
         return Stats(
             held_param_ids=tuple(sorted(held)),
             last_gathered_param_ids=tuple(sorted(self._last_ids)),

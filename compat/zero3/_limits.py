@@ -1,9 +1,8 @@
 """DeepSpeed's configured limits, in elements."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from compat.zero3._refusals import partitioned_parameters
+from compat.zero3._deepspeed import Engine, Zero3Parameter, zero3_parameters
 
 # DeepSpeed's defaults exceed a small model, which would then be gathered whole.
 _LARGEST_SHARE_OF_MODEL = 1 / 4
@@ -17,13 +16,13 @@ class Limits:
     reduce: int
 
     @staticmethod
-    def of(engine: Any) -> "Limits":
-        numel = sum(param.ds_numel for param in partitioned_parameters(engine.module))
+    def of(engine: Engine) -> "Limits":
+        numel = sum(Zero3Parameter(param).numel for param in zero3_parameters(engine.module))
         share = int(numel * _LARGEST_SHARE_OF_MODEL)
-        live = engine.zero_max_live_parameters()
+        configured = engine.settings()
         return Limits(
-            prefetch=min(engine.zero_prefetch_bucket_size(), live, share),
-            live=live,
-            reuse_distance=min(engine.zero_max_reuse_distance(), live, share),
-            reduce=min(engine.zero_reduce_bucket_size(), share),
+            prefetch=min(configured.prefetch, configured.live, share),
+            live=configured.live,
+            reuse_distance=min(configured.reuse_distance, configured.live, share),
+            reduce=min(configured.reduce, share),
         )

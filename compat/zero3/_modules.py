@@ -4,11 +4,17 @@ import functools
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
 
+from compat.zero3._deepspeed import (
+    ParameterDict,
+    is_zero3_parameter,
+    owner_of,
+    stop_gathering_on_lookup,
+    zero3_linear,
+)
+from compat.zero3._directory import supplier_of
 from compat.zero3._ops import gather
 from compat.zero3._refusals import unsupported
 from compat.zero3._weight import Weight
@@ -31,7 +37,7 @@ def _read_eagerly(weight: Weight) -> torch.Tensor:
     # Dynamo reads attributes for real as it compiles, and in guards, which run with torch functions off.
     if CompileContext.try_get() is not None or torch._C._is_torch_function_all_disabled():
         return weight.param
-    return weight.runtime.fallback.read(weight)
+    return supplier_of(weight).read(weight)
 
 
 @functools.cache  # guards compare classes by identity
@@ -41,21 +47,21 @@ def _gathering_class(original: type, names: tuple[str, ...]) -> type:
     return type(original)(original.__name__, (original,), namespace)
 
 
-class _FixedParameters(ZeROOrderedDict):  # type: ignore[misc]
+class _FixedParameters(ParameterDict):  # type: ignore[misc]
     """A module's `_parameters` during a pass. The properties would go on serving a replaced parameter."""
 
     @torch.compiler.disable
     def __setitem__(self, name: str, value: Any) -> None:
         present = self.get(name)
-        if hasattr(present, "ds_id") and value is not present:
+        if is_zero3_parameter(present) and value is not present:
             raise unsupported(
-                f"replacing a parameter ({type(self._parent_module).__name__}.{name}) during forward, "
+                f"replacing a parameter ({type(owner_of(self)).__name__}.{name}) during forward, "
                 "as torch.func.functional_call does"
             )
         super().__setitem__(name, value)
 
 
-_eager_linear = torch.compiler.disable(zero3_linear_wrap)
+_eager_linear = torch.compiler.disable(zero3_linear)
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -82,16 +88,16 @@ class GatheringModules:
                 if id(param) in self._weights:
                     owned[name] = self._weights[id(param)]
                     owned[name].follow_requires_grad()
-                elif hasattr(param, "ds_id"):
+                elif is_zero3_parameter(param):
                     raise unsupported(f"replacing the parameter {path}.{name}: remove the handle first")
             if owned:
                 original: Any = type(module)
                 vars(module)["_zero3_weights"] = owned
                 self._classes.append((module, original))
                 object.__setattr__(module, "__class__", _gathering_class(original, tuple(owned)))
-                if type(module._parameters) is ZeROOrderedDict:
+                if type(module._parameters) is ParameterDict:
                     module._parameters.__class__ = _FixedParameters
-        if torch.nn.functional.linear is zero3_linear_wrap:
+        if torch.nn.functional.linear is zero3_linear:
             torch.nn.functional.linear = _linear
             self._replaced_linear = True
 
@@ -100,14 +106,12 @@ class GatheringModules:
             object.__setattr__(module, "__class__", original)
             del vars(module)["_zero3_weights"]
             if type(module._parameters) is _FixedParameters:
-                module._parameters.__class__ = ZeROOrderedDict
+                module._parameters.__class__ = ParameterDict
         self._classes.clear()
         if self._replaced_linear and torch.nn.functional.linear is _linear:
-            torch.nn.functional.linear = zero3_linear_wrap
+            torch.nn.functional.linear = zero3_linear
         self._replaced_linear = False
 
     def disarm(self) -> None:
-        """Each engine forward tells DeepSpeed's parameter dicts to gather whatever is looked up."""
         for _, module in self._modules:
-            if getattr(module._parameters, "_in_forward", False):
-                module._parameters._in_forward = False
+            stop_gathering_on_lookup(module._parameters)

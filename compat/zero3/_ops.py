@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compat.zero3._weight import Weight
+from compat.zero3._directory import look_up
 
 _library = torch.library.Library("compat_zero3", "DEF")
 _library.define("gather(Tensor anchor, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
@@ -22,9 +22,9 @@ _uses = itertools.count()
 
 
 def _gather(anchor: torch.Tensor, *_: object) -> torch.Tensor:
-    weight = Weight.of(anchor)
+    weight, supplier = look_up(anchor)
     # Inductor writes into buffers that it has finished with, so it never gets DeepSpeed's own.
-    return weight.param.data.clone() if weight.resident else weight.runtime.gather(weight)
+    return weight.param.data.clone() if weight.resident else supplier.gather(weight)
 
 
 def _gather_fake(
@@ -34,8 +34,8 @@ def _gather_fake(
 
 
 def _reduce(grad: torch.Tensor, anchor: torch.Tensor, use: int) -> torch.Tensor:
-    weight = Weight.of(anchor)
-    weight.runtime.reduce(weight, grad)
+    weight, supplier = look_up(anchor)
+    supplier.reduce(weight, grad)
     return torch.zeros_like(anchor)
 
 

@@ -8,30 +8,20 @@ from typing import Any
 
 import torch
 
+from compat.zero3._deepspeed import Engine, zero3_parameters
+from compat.zero3._directory import enrol
 from compat.zero3._exchange import BACKWARD, Exchange
 from compat.zero3._fallback import Fallback
 from compat.zero3._hooks import ZeroHooks
 from compat.zero3._ledger import Ledger
 from compat.zero3._modules import GatheringModules
-from compat.zero3._refusals import check_autograd, check_gradient_hooks, partitioned_parameters, unsupported
+from compat.zero3._refusals import check_autograd, check_gradient_hooks, unsupported
+from compat.zero3._shadow import shadow
 from compat.zero3._weight import Weight
-
-_ABSENT = object()
 
 
 def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def _override(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
-    """Shadow an attribute on one instance until `undo` is closed."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    if before is _ABSENT:
-        undo.callback(attributes.pop, name, None)
-    else:
-        undo.callback(attributes.__setitem__, name, before)
 
 
 class _Entrance(functools.partial[Any]):
@@ -42,22 +32,25 @@ class _Entrance(functools.partial[Any]):
 
 
 class Runtime:
-    def __init__(self, engine: Any, compiler: Callable[[Any], Any]) -> None:
+    """The `Supplier` of its engine's weights."""
+
+    def __init__(self, engine: Engine, compiler: Callable[[Any], Any]) -> None:
         self._engine, self._root = engine, engine.module
         self._compile = functools.lru_cache(maxsize=1)(compiler)
         self._compile(self._root.forward)  # torch rejects bad arguments here, before anything is changed
-        params = partitioned_parameters(self._root)
-        self._weights = [Weight(param, index, self) for index, param in enumerate(params)]
+        params = zero3_parameters(self._root)
+        self._weights = [Weight(param, index) for index, param in enumerate(params)]
+        enrol(self._weights, self)
         self.ledger = Ledger()
-        self.fallback = Fallback(self.ledger)
+        self._fallback = Fallback(self.ledger, self.gather, self.reduce)
         self._exchange = Exchange(engine, self._weights, self.ledger)
         self._modules = GatheringModules(self._root, self._weights)
-        self._hooks = ZeroHooks(engine.optimizer)
+        self._hooks = ZeroHooks(engine)
         # Users call submodules directly too, and PEFT's `generate` never calls the root.
-        self._entrances = [module for module in self._root.modules() if partitioned_parameters(module)]
+        self._entrances = [module for module in self._root.modules() if zero3_parameters(module)]
         by_id = {id(weight.param): weight for weight in self._weights}
         self._weights_under: dict[Hashable, list[Weight]] = {
-            position: [by_id[id(param)] for param in partitioned_parameters(module)]
+            position: [by_id[id(param)] for param in zero3_parameters(module)]
             for position, module in enumerate(self._entrances)
         }
         self._installation: contextlib.ExitStack | None = None
@@ -70,17 +63,15 @@ class Runtime:
         undo.callback(self._hooks.restore)
         for position, module in enumerate(self._entrances):
             # Unlike `forward`, this attribute encloses the hooks and is left out of copies and pickles.
-            _override(undo, module, "_compiled_call_impl", _Entrance(self._call, module, position))
+            shadow(undo, module, "_compiled_call_impl", _Entrance(self._call, module, position))
         # Not a bound method, which would take the engine along into a deep copy of the model.
         disarm = torch.compiler.disable(lambda *_: self._modules.disarm())
         undo.callback(self._root.register_forward_pre_hook(disarm).remove)
-        _override(undo, self._engine, "compile", _refuse_second_compile)
-        optimizer = self._engine.optimizer
-        if hasattr(optimizer, "backward_prologue"):
-            prologue = functools.partial(self._backward_prologue, optimizer.backward_prologue)
-            _override(undo, optimizer, "backward_prologue", prologue)
-            for first in optimizer.persistent_parameters[:1]:
-                _override(undo, first, "all_gather", functools.partial(self._all_gather, first.all_gather))
+        self._engine.replace_compile(undo, _refuse_second_compile)
+        # Our callback is then queued first, and has delivered the gradients when DeepSpeed's runs.
+        self._engine.before_backward(undo, self._begin_backward)
+        # In buckets, where DeepSpeed would take one collective for each.
+        self._engine.before_persistent_gather(undo, self._gather_persistent)
 
     def uninstall(self) -> None:
         self._abandon_failed_backward()
@@ -101,15 +92,16 @@ class Runtime:
             self._begin_backward()
             self._exchange.reduce(weight, grad.detach())
 
+    def read(self, weight: Weight) -> torch.Tensor:
+        return self._fallback.read(weight)
+
+    def adopt(self, tensor: torch.Tensor, weight: Weight) -> None:
+        self._fallback.adopt(tensor, weight)
+
     @torch.compiler.disable
     def _call(self, module: torch.nn.Module, position: int, /, *args: Any, **kwargs: Any) -> Any:
         with self._inside_pass(position):
             return module._call_impl(*args, **kwargs)
-
-    def _backward_prologue(self, original: Callable[[], None]) -> None:
-        # DeepSpeed queues its epilogue next, so ours has delivered the gradients by then.
-        self._begin_backward()
-        original()
 
     @contextlib.contextmanager
     def _inside_pass(self, kind: Hashable) -> Iterator[None]:
@@ -127,7 +119,7 @@ class Runtime:
             # With the module gathered, as for `generate` under GatheredParameters, ranks go their own ways.
             may_be_alone = all(weight.resident for weight in weights)
             self.ledger.note_forward()
-            with self.fallback.forward():
+            with self._fallback.forward():
                 yield
             self._finish(opened, may_be_alone)
         finally:
@@ -149,9 +141,9 @@ class Runtime:
         check_gradient_hooks(self._engine, (weight.param for weight in self._weights))
         self._hooks.suspend()
         with contextlib.ExitStack() as undo:
-            _override(undo, self._root, "forward", self._compile(self._root.forward))
+            shadow(undo, self._root, "forward", self._compile(self._root.forward))
             for module in self._entrances:
-                _override(undo, module, "_compiled_call_impl", None)
+                shadow(undo, module, "_compiled_call_impl", None)
             undo.callback(self._modules.switch_off)
             self._modules.switch_on()
             self._exchange.begin(kind)
@@ -177,12 +169,6 @@ class Runtime:
     def _gather_persistent(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
             self._exchange.gather_persistent()
-
-    def _all_gather(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """After each step DeepSpeed gathers the persistent parameters, with one collective for each."""
-        if len(args) == 1 and not kwargs and args[0] is self._engine.optimizer.persistent_parameters:
-            self._gather_persistent()
-        return original(*args, **kwargs)
 
 
 def _refuse_second_compile(*args: object, **kwargs: object) -> None:

@@ -3,21 +3,22 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
-from deepspeed.accelerator import get_accelerator
+import torch
+
+from compat.zero3._deepspeed import current_stream, host_may_run_ahead, new_event
 
 # DeepSpeed's own limit, for its gathers and for its reductions.
 _MOST_IN_FLIGHT = 2
 
 
 @contextlib.contextmanager
-def in_turn_with(stream: Any) -> Iterator[None]:
+def in_turn_with(stream: torch.Stream | None) -> Iterator[None]:
     """The block's work starts after all that is queued on `stream`, and ends before what is queued later."""
     if stream is None:
         yield
         return
-    current = get_accelerator().current_stream()
+    current = current_stream()
     current.wait_stream(stream)
     try:
         yield
@@ -33,15 +34,14 @@ class Throttle:
     """
 
     def __init__(self) -> None:
-        self._issued: deque[Any] = deque()
+        self._issued: deque[torch.Event] = deque()
 
     def wait_for_room(self) -> None:
         """Call before allocating for a collective."""
-        accelerator = get_accelerator()
-        if accelerator.handles_memory_backpressure():
+        if host_may_run_ahead():
             return
         if len(self._issued) == _MOST_IN_FLIGHT:
             self._issued.popleft().synchronize()
         # The current stream has waited for each collective whose buffer is freed, so this event covers them.
-        self._issued.append(accelerator.Event())
+        self._issued.append(new_event())
         self._issued[-1].record()
