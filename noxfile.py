@@ -87,7 +87,7 @@ def types(session: nox.Session) -> None:
 @nox.session(python=PYTHON)
 def bench(session: nox.Session) -> None:
     """Run the long-context benchmark, or with `-- zero3` or `-- fsdp_overhead` another one."""
-    extras = ["matplotlib", *GROUPS["test"], *GROUPS["integration"]]  # some start ranks as the tests do
+    extras = ["matplotlib", "numpy", "setuptools", *GROUPS["integration"]]
     with environment(session, f"torch=={TORCH[BENCHMARKED]}", *extras) as arguments:
         name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "long_context"
         session.run("python", "-m", f"benchmarks.{name}", *arguments)

@@ -1,26 +1,33 @@
 """Step time and peak memory of compat.zero3, beside eager ZeRO-3 and DeepSpeed's `engine.compile()`.
 
-Runs two gloo ranks on the CPU, on Linux: python benchmarks/zero3.py [--json]
+Runs two gloo ranks on the CPU, on Linux: python -m benchmarks.zero3 [--buckets small] [--json]
 """
 
 import argparse
 import ctypes
+import functools
 import json
 import os
 import re
 import statistics
-import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.ranks import run_ranks
-from support.zero3 import prepare_deepspeed
+from examples.deepspeed_on_cpu import prepare_deepspeed
+from examples.local_ranks import launch
 
 CONTENDERS = ("eager", "engine.compile", "compat.zero3")
+BUCKETS = {
+    "default": {},
+    "small": {
+        "stage3_prefetch_bucket_size": 500_000,
+        "reduce_bucket_size": 500_000,
+        "stage3_max_reuse_distance": 0,
+    },
+}
 VOCABULARY = 1024
 WARM_UP_STEPS = 4  # eager ZeRO-3 and compat.zero3 both learn the order of weights first
 M_MMAP_THRESHOLD = -3
@@ -44,7 +51,7 @@ def build(contender, options):
             use_cache=False,
         )
     )
-    zero = {"stage": 3, **json.loads(options.zero)}
+    zero = {"stage": 3, **BUCKETS[options.buckets], **json.loads(options.zero)}
     engine, *_ = deepspeed.initialize(
         model=model,
         optimizer=torch.optim.AdamW(model.parameters(), lr=1e-4),
@@ -131,6 +138,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--buckets", default="default", choices=BUCKETS, help="DeepSpeed's bucket sizes")
     parser.add_argument("--zero", default="{}", help="JSON to add to DeepSpeed's zero_optimization section")
     parser.add_argument("--skip", action="append", default=[], choices=(*CONTENDERS[1:], "memory"))
     parser.add_argument("--json", action="store_true")
@@ -138,8 +146,10 @@ def main():
     options.contenders = [contender for contender in CONTENDERS if contender not in options.skip]
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    results = run_ranks(measure_time, options, timeout=3600)[0]
-    peaks = [] if "memory" in options.skip else run_ranks(measure_memory, options, timeout=3600)
+    results = launch(functools.partial(measure_time, options), timeout=3600)[0]
+    peaks = (
+        [] if "memory" in options.skip else launch(functools.partial(measure_memory, options), timeout=3600)
+    )
     for contender, result in results.items():
         result["speedup"] = results["eager"]["step_ms"] / result["step_ms"]
         if peaks:

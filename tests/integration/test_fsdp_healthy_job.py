@@ -2,7 +2,7 @@
 
 import pytest
 import torch.distributed.checkpoint as dcp
-from fsdp_overhead import sharded_llama, train_step
+from fsdp_job import sharded_llama, train_step
 from support.ranks import rank_device, run_ranks, two_ranks_or_the_only_gpu
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -21,12 +21,12 @@ def switch(patched):
 
 def save_and_resume(folder, patched_before, patched_after):
     switch(patched_before)
-    job = sharded_llama()
+    job = sharded_llama(rank_device())
     losses = [train_step(*job, seed) for seed in range(3)]
     dcp.save(dict(zip(("model", "optimizer"), get_state_dict(*job), strict=True)), checkpoint_id=folder)
 
     switch(patched_after)
-    job = sharded_llama()
+    job = sharded_llama(rank_device())
     state = dict(zip(("model", "optimizer"), get_state_dict(*job), strict=True))
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(*job, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
@@ -35,7 +35,7 @@ def save_and_resume(folder, patched_before, patched_after):
 
 def every_run(folder):
     switch(patched=False)
-    job = sharded_llama()
+    job = sharded_llama(rank_device())
     uninterrupted = [train_step(*job, seed) for seed in range(6)]
     return uninterrupted, {
         (before, after): save_and_resume(folder / f"{before}-{after}", before, after)

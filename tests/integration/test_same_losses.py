@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from deepspeed_on_cpu import prepare_deepspeed
 from support.ranks import rank_device, run_ranks
-from support.zero3 import prepare_deepspeed
 
 import compat
 

@@ -2,9 +2,15 @@
 
 import contextlib
 import ctypes
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
-_SYMBOL = "simulated_cuda_counts"
+sys.path.append(str(Path(__file__).parents[2] / "examples"))  # for benchmarks/bf16_step.py
+from simulated_device import COUNTS_SYMBOL, configure, is_simulated
+
+__all__ = ["Counts", "configure", "counting", "is_simulated", "join_fake_group", "running_counts"]
+
 _FIELDS = [
     "aten_kernels",
     "triton_kernels",
@@ -26,13 +32,9 @@ class Counts(ctypes.Structure):
         return self.aten_kernels + self.triton_kernels + self.matmuls + self.copies
 
 
-def is_simulated() -> bool:
-    return hasattr(ctypes.CDLL(None), _SYMBOL)
-
-
 def running_counts() -> Counts:
     """The totals of this process. They keep changing."""
-    return Counts.in_dll(ctypes.CDLL(None), _SYMBOL)
+    return Counts.in_dll(ctypes.CDLL(None), COUNTS_SYMBOL)
 
 
 @contextlib.contextmanager
@@ -43,26 +45,6 @@ def counting() -> Iterator[Counts]:
     yield during
     for name in _FIELDS:
         setattr(during, name, getattr(running, name) - getattr(before, name))
-
-
-def configure() -> None:
-    """Switch off what needs a device that computes. On any other device this does nothing."""
-    if not is_simulated():
-        return
-    import torch._inductor.config
-
-    torch._inductor.config.triton.autotune_pointwise = False  # every candidate would take the same time
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    show_values = torch.Tensor.__repr__
-
-    def show(tensor: torch.Tensor, **options: object) -> str:
-        # Formatting reads sizes back from the device, and allocates whatever it finds there.
-        if tensor.is_cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            return f"tensor(simulated, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
-        return show_values(tensor, **options)
-
-    torch.Tensor.__repr__ = show
 
 
 def join_fake_group(rank: int, world: int) -> None:

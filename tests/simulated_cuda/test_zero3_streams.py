@@ -8,8 +8,9 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed_on_cpu import prepare_deepspeed
 from support.ranks import run_ranks
-from support.zero3 import Stack, compile_engine, features, make_engine, prepare_deepspeed
+from support.zero3 import Stack, compile_engine, features, make_engine
 from torch.cuda import _sanitizer
 
 from simulated_cuda.device import join_fake_group, running_counts

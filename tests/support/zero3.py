@@ -1,7 +1,6 @@
 """Models, engines and a training loop for the ZeRO-3 tests. All of it runs inside a rank."""
 
 import contextlib
-import logging
 import os
 import tempfile
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed_on_cpu import prepare_deepspeed
 
 from support.ranks import rank_device, run_ranks
 
@@ -172,14 +172,6 @@ def recorded_collectives():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
     names += [event.name for event in profile.events() if event.name.startswith("c10d::")]
-
-
-def prepare_deepspeed():
-    import deepspeed
-
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    # On the CPU it would spend a minute building an all-reduce that only its inference engine uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def _run_scenarios(scenarios, folder):
