@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "examples"))  # for benchmarks/bf16_step.py
+sys.path.append(str(Path(__file__).parents[2] / "examples"))  # a script may have only `tests` on its path
 from simulated_device import COUNTS_SYMBOL, configure, is_simulated
 
 __all__ = ["Counts", "configure", "counting", "is_simulated", "join_fake_group", "running_counts"]
