@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from compat.long_context import Plan, planner, project
+from compat.long_context import Plan, _planner, project
 from examples.llama import Config, Llama
 
 LLAMA_3_8B = Config(
@@ -22,7 +22,7 @@ def plan(config: Config, **options: Any) -> tuple[Plan, float]:
     with FakeTensorMode():
         model = Llama(config)
         inputs = [torch.zeros(1, config.sequence, dtype=torch.long) for _ in range(2)]
-    choose, seconds = planner.choose, []
+    choose, seconds = _planner.choose, []
 
     def timed_choose(*args: Any, **kwargs: Any) -> Any:
         start = time.process_time()
@@ -30,7 +30,7 @@ def plan(config: Config, **options: Any) -> tuple[Plan, float]:
         seconds.append(time.process_time() - start)
         return chosen
 
-    with mock.patch.object(planner, "choose", timed_choose):
+    with mock.patch.object(_planner, "choose", timed_choose):
         return project(model, inputs, **options), seconds[0]
 
 

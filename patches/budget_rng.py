@@ -21,7 +21,7 @@ def _also_save_random_results(
     from torch._functorch.partitioners import must_recompute
 
     from compat._fixes.random_nodes import draws_random_numbers, results_to_save
-    from compat._nodes import ancestors, is_seeded
+    from compat._graph.read import ancestors, is_seeded
 
     saved = original(joint_graph, node_info, *args, **kwargs)
     backward_roots = [node for node in node_info.required_bw_nodes if node.op != "output"]

@@ -87,7 +87,7 @@ def device():
 @pytest.fixture
 def any_plan_gains(monkeypatch):
     """For graphs that are too small to gain from `min_cut`, and are there to test what its plan does."""
-    monkeypatch.setattr("compat.long_context.planner.why_no_gain", lambda *footprints: "")
+    monkeypatch.setattr("compat.long_context._planner.why_no_gain", lambda *footprints: "")
 
 
 @pytest.fixture

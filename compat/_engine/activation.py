@@ -89,6 +89,8 @@ class Activation:
         """Names the code that runs. A pending patch counts as applied: it will be before it matters."""
         details = [f"{name}={value!r}" for name, value in self.option_values().items()]
         details += [self.patch.version] * bool(self.patch.version)
+        if self.patch.cache_key and (text := with_options(self.patch.cache_key, self.options)()):
+            details.append(text)
         details += ["displaced"] * (self.state()[0] is State.DISPLACED)
         return f"{self.patch.name}({','.join([*details, self._source_digest])})"
 

@@ -81,7 +81,7 @@ class Patch:
     upstream: str = ""
     # For a fault that has no safe edit: how to avoid it. `doctor` reports it without failing.
     workaround: str = ""
-    # A frozen dataclass. Each wrapper, hook, `build`, `on_apply` and `on_revert` then gets an instance first.
+    # A frozen dataclass. Each wrapper, hook and `build`, and the functions below, then get an instance first.
     options: type | None = None
     changes_compiled_code: bool = False
     # Part of the compile-cache key, so that a downstream patch can outdate what it compiled before.
@@ -92,6 +92,8 @@ class Patch:
     on_apply: Callable[..., object] | None = None
     # Runs after the edits are undone, if the patch had been applied.
     on_revert: Callable[..., object] | None = None
+    # Returns text for a graph's compile-cache key: whatever else decides what the patch does to it.
+    cache_key: Callable[..., str] | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name) or self.name == "all":
@@ -107,8 +109,8 @@ class Patch:
             raise ValueError(f"{self.name} needs edits, or a workaround if there is no safe edit")
         if self.options is not None and not dataclasses.is_dataclass(self.options):
             raise TypeError(f"the options of {self.name} must be a dataclass, not {self.options!r}")
-        for field, function in (("on_apply", self.on_apply), ("on_revert", self.on_revert)):
-            if function is not None and not callable(function):
+        for field in ("on_apply", "on_revert", "cache_key"):
+            if (function := getattr(self, field)) is not None and not callable(function):
                 raise TypeError(f"the {field} of {self.name} must be a function, not {function!r}")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from compat._nodes import argument, is_seeded
+from compat._graph.read import argument, is_seeded
 
 # Arguments that switch an op's randomness off when they are 0 or False.
 _SWITCHES = ("dropout_p", "dropout", "train", "training")

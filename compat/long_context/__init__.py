@@ -1,6 +1,6 @@
 """What `min_cut` saves, where it chunks, and what that costs."""
 
+from compat.long_context._projection import project
 from compat.long_context.plan import Plan, plans
-from compat.long_context.projection import project
 
 __all__ = ["Plan", "plans", "project"]

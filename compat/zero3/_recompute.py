@@ -1,38 +1,17 @@
 """Graph passes that gather a weight again rather than keep it."""
 
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compat._nodes import is_seeded
+from compat._engine.source_digest import source_digest
+from compat._graph import hints, read
+from compat._graph.rules import rule_of
 from compat.zero3._ops import gather
-
-aten = torch.ops.aten
-
-_COPIES = {
-    operator.getitem,
-    aten._to_copy.default,
-    aten._unsafe_view.default,
-    aten.cat.default,
-    aten.clone.default,
-    aten.constant_pad_nd.default,
-    aten.stack.default,
-    torch.ops.prims.convert_element_type.default,
-}
-
-
-def _is_cheap_and_weight_sized(node: torch.fx.Node) -> bool:
-    target = node.target
-    if target in _COPIES:
-        return True
-    if not isinstance(target, torch._ops.OpOverload) or is_seeded(target):
-        return False
-    return target.is_view or torch.Tag.pointwise in target.tags
 
 
 def _weight_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
@@ -40,15 +19,11 @@ def _weight_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     found: dict[torch.fx.Node, None] = {}
     for node in graph.nodes:
         tensors = [arg for arg in node.all_input_nodes if not isinstance(arg.meta.get("val"), torch.SymInt)]
-        derived = tensors and all(arg in found for arg in tensors) and _is_cheap_and_weight_sized(node)
+        is_cheap = rule_of(node).is_copy or read.is_getitem(node)
+        derived = is_cheap and tensors and all(arg in found for arg in tensors)
         if node.target is gather or derived:
             found[node] = None
     return list(found)
-
-
-def _numel(fake: torch.Tensor) -> int:
-    numel: Any = fake.numel()
-    return numel.node.hint if isinstance(numel, torch.SymInt) else numel  # int() would add a guard
 
 
 def mark_for_recompute(joint: torch.fx.Graph) -> None:
@@ -77,7 +52,7 @@ def split_distant_uses(graph: torch.fx.Graph, reuse_distance: int) -> None:
         if node not in copies or gathered - last_use[node] > reuse_distance:
             copies[node] = graph.node_copy(node, recent_copy)
             if node.target is gather:
-                gathered += _numel(node.meta["val"])
+                gathered += hints.numel(node)
         last_use[node] = gathered
         return copies[node]
 
@@ -103,7 +78,7 @@ class InductorPass(CustomGraphPass):
 
     def uuid(self) -> Any:
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._theirs]
-        return None if None in theirs else (get_hash_for_files((__file__,)), *self._arguments, *theirs)
+        return None if None in theirs else (source_digest([self._ours]), *self._arguments, *theirs)
 
 
 def inductor_passes(setting: Callable[[str], Any], reuse_distance: int) -> dict[str, InductorPass]:

@@ -8,7 +8,8 @@ from peak import peak_bytes
 from support.compiling import Partitioned, gradients, relative_error
 
 import compat
-from compat.long_context import ops, plans
+from compat._graph import ops
+from compat.long_context import plans
 
 transformers = pytest.importorskip("transformers")
 
@@ -32,7 +33,7 @@ def test_family_is_chunked_throughout_and_gets_eagers_gradients(family, device):
     got, want = (gradients(function, [ids], model.parameters()) for function in (compiled, loss))
     assert relative_error(got, want) <= 1e-5
     assert plans()[-1].chunk_tokens == 8
-    assert not [node for node in compiled.backward.graph.nodes if ops.op_name(node) in ("mm", "addmm")]
+    assert not [node for node in compiled.backward.graph.nodes if ops.is_linear(node)]
     logits_bytes = 2 * 130 * 2048 * 4
     assert peak_bytes(lambda: compiled(ids).backward(), device) < logits_bytes
 

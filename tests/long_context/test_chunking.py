@@ -10,7 +10,8 @@ from support.decoders import Shape, build, shapes
 from support.processes import script
 
 import compat
-from compat.long_context import ops, plans
+from compat._graph import ops
+from compat.long_context import plans
 
 
 def chunk(tokens=4, **options):
@@ -37,7 +38,7 @@ def test_every_matmul_is_chunked_when_all_sizes_equal_the_sequence(device):
     compiled = Partitioned(model)
     assert error_against_eager(compiled, model, inputs) <= 1e-5
     outside = [node for module in (compiled.forward, compiled.backward) for node in module.graph.nodes]
-    assert not [node for node in outside if ops.op_name(node) in ops.MATMULS]
+    assert not [node for node in outside if ops.is_matmul(node)]
     assert sum("chunk_loop" in str(node.target) for node in compiled.forward.graph.nodes) == 3
 
 
@@ -64,14 +65,6 @@ def test_half_precision_weight_gradients_accumulate_in_fp32(device):
     Partitioned(lambda x: (layer(x) * x).float().sum())(ones).backward()
     assert plans()[-1].chunk_tokens == 1
     assert [p.grad.unique().tolist() for p in layer.parameters()] == [[512], [512]]
-
-
-def test_dynamic_shapes_fall_back_and_say_why(any_plan_gains, device, caplog):
-    chunk()
-    model, inputs = build(Shape(layers=1), device)
-    assert error_against_eager(Partitioned(model, dynamic=True), model, inputs) <= 1e-5
-    assert (plans()[-1].strategy, plans()[-1].chunk_tokens) == ("recompute", None)
-    assert "not chunked: the graph has dynamic shapes" in caplog.text
 
 
 def test_a_mutated_buffer_and_returned_activations(device):

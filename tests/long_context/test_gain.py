@@ -98,14 +98,15 @@ def test_a_lone_head_is_chunked(x, caplog):
 
 
 @pytest.mark.parametrize("option", [{"chunk_tokens": 8}, {"recompute_attention": True}])
-@pytest.mark.parametrize(("shape", "cause"), [((1, 32, 8), "shorter than"), ((64, 8), "no sequence")])
+@pytest.mark.parametrize(("shape", "cause"), [((1, 32, 8), "shorter than"), ((64, 8, 8), "no sequence")])
 def test_an_ignored_option_is_warned_of_once(device, caplog, option, shape, cause):
     compat.apply("min_cut", min_sequence=64, **option)
     x = torch.randn(shape, device=device, requires_grad=True)
     Partitioned(torch.sin)(x)
     assert warnings(caplog) == []
+    layer = nn.Linear(8, 8, device=device) if cause == "shorter than" else nn.Conv1d(8, 8, 1, device=device)
     for _ in range(2):
-        Partitioned(nn.Linear(8, 8, device=device))(x)
+        Partitioned(layer)(x)
     assert [cause in warning for warning in warnings(caplog)] == [True]
 
 

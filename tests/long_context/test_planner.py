@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import compat
 from compat.long_context import plans, project
-from compat.long_context.options import parse_bytes
+from compat.long_context._options import parse_bytes
 
 SMALL = Config(layers=2, hidden=32, feed_forward=96, heads=2, kv_heads=2, vocabulary=256, sequence=1024)
 
@@ -28,6 +28,7 @@ def test_sizes(size, count):
         {"min_sequence": "long"},
         {"chunk_tokens": 0},
         {"chunk_tokens": True},
+        {"chunk_tokens": "automatic"},
         {"recompute_attention": "yes"},
         {"peak_memory": "12 parsecs"},
         {"peak_memory": 0.5},
@@ -109,7 +110,7 @@ def test_projection_refuses_what_it_cannot_plan():
 
 def test_a_fault_in_planning_leaves_the_graph_to_torch_and_warns(device, monkeypatch, caplog):
     compat.apply("min_cut", min_sequence=16)
-    monkeypatch.setattr("compat.long_context.flops.count", lambda *modules: 1 / 0)
+    monkeypatch.setattr("compat._graph.ops.count_flops", lambda *modules: 1 / 0)
     model, inputs = build(Shape(layers=1), device)
     compiled = Partitioned(model)
     assert error_against_eager(compiled, model, inputs) <= 1e-5

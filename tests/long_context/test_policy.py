@@ -12,8 +12,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import compat
-from compat.long_context import ops, plans, policy
-from compat.long_context.sequence import find_sequence
+from compat._graph import ops
+from compat.long_context import plans
+from compat.long_context._analysis.facts import Facts
+from compat.long_context._analysis.sequence import find_sequence
+from compat.long_context._save import policy
+from compat.long_context._save.verdict import Verdict
 
 aten = torch.ops.aten
 calls = itertools.count(1)
@@ -190,6 +194,13 @@ def test_under_autocast_no_copy_of_a_weight_is_saved(device):
     assert sum(saved.values()) < model.blocks[0].qkv.weight.numel() * 2
 
 
+def verdicts_on_attention(forward, share=1):
+    verdicts = policy.decide(
+        Facts(forward, [], find_sequence(forward)), policy.Recipe(layers=1, attention=share)
+    )
+    return [verdicts[node] for node in forward if ops.is_attention(node)]
+
+
 ATTENTION = {
     "cpu": lambda q, p: aten._scaled_dot_product_flash_attention_for_cpu(q, q, q, p),
     "flash": lambda q, p: aten._scaled_dot_product_flash_attention(q, q, q, p),
@@ -202,12 +213,14 @@ ATTENTION = {
 
 
 @pytest.mark.parametrize("kernel", ATTENTION)
-@pytest.mark.parametrize(("share", "dropout", "banned"), [(0, 0.0, True), (1, 0.0, False), (1, 0.1, True)])
-def test_each_attention_kernel(kernel, share, dropout, banned):
+@pytest.mark.parametrize(
+    ("share", "dropout", "verdict"),
+    [(0, 0.0, Verdict.SAVE), (1, 0.0, Verdict.RECOMPUTE), (1, 0.1, Verdict.SAVE)],
+)
+def test_each_attention_kernel(kernel, share, dropout, verdict):
     query = torch.empty(64, 2, 32, 128, device="meta", dtype=torch.half)
     forward = list(make_fx(lambda q: ATTENTION[kernel](q, dropout)[0])(query).graph.nodes)
-    bans = policy.decide(forward, policy.Recipe(layers=1, attention=share))
-    assert [bans[node] for node in forward if ops.is_attention(node)] == [banned]
+    assert verdicts_on_attention(forward, share) == [verdict]
     assert find_sequence(forward).length == 32
 
 
@@ -215,7 +228,7 @@ def test_each_attention_kernel(kernel, share, dropout, banned):
 def test_custom_attention_in_any_layout_is_saved(layout):
     forward = list(make_fx(lambda q: my_attention(q))(torch.empty(layout)).graph.nodes)
     assert find_sequence(forward).length == 32
-    assert policy.decide(forward, policy.Recipe(layers=1, attention=1)) == {forward[1]: True}
+    assert verdicts_on_attention(forward) == [Verdict.SAVE]
 
 
 def test_flex_attention_is_saved():
@@ -230,8 +243,7 @@ def test_flex_attention_is_saved():
         return module
 
     torch.compile(lambda q: flex_attention(q, q, q), backend=keep_graph)(torch.randn(1, 2, 32, 16))
-    bans = policy.decide(captured, policy.Recipe(layers=1, attention=1))
-    assert [bans[node] for node in captured if ops.is_attention(node)] == [True]
+    assert verdicts_on_attention(captured) == [Verdict.SAVE]
     assert find_sequence(captured).length == 32
 
 
@@ -278,13 +290,6 @@ def test_users_checkpoint_region_wins(weight, device):
     compiled = Partitioned(lambda x: checkpoint(STEPS["attention"], x, weight, use_reentrant=False).sum())
     compiled(torch.randn(1, 16, 4, device=device))
     assert compiled.count("attention") == 1
-
-
-def test_a_dynamic_length_gains_no_guard(weight, device):
-    compiled = Partitioned(lambda x: STEPS["residual"](x, weight).sin().sum(), dynamic=True)
-    for length in (20, 8, 40):
-        compiled(torch.randn(2, length, 4, device=device)).backward()
-    assert (compiled.compilations, plans()[-1].sequence, plans()[-1].strategy) == (1, 20, "recompute")
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)

@@ -1,0 +1,61 @@
+"""Count FLOPs: by torch's formulas, and by ours where it has none that holds on every release."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from compat._graph import hints, read
+
+
+def _stand_in(source: Node) -> Any:
+    """A formula compares sizes, which for symbolic ones would add guards."""
+    value = source.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return torch.empty(hints.shape(source), dtype=value.dtype, device="meta")
+    return hints.of(value) if isinstance(value, torch.SymInt) else value
+
+
+def _formula(node: Node) -> Callable[..., int] | None:
+    from torch.utils.flop_counter import flop_registry  # `register_flop_formula` adds to it
+
+    return flop_registry.get(getattr(node.target, "overloadpacket", None))
+
+
+def by_torch(node: Node) -> int:
+    if not (formula := _formula(node)) or any(map(hints.has_unknown_size, [node, *node.all_input_nodes])):
+        return 0
+    args, kwargs = map_arg((node.args, node.kwargs), _stand_in)
+    results = [torch.empty([*map(hints.of, each.shape)], device="meta") for each in read.tensors(node)]
+    return int(formula(*args, **kwargs, out_val=results[0] if len(results) == 1 else results))
+
+
+def product(node: Node) -> int:
+    """Of the first two operands. Where they are grouped, each row or column meets one group alone."""
+    left, right = map(hints.shape, read.operands(node)[:2])
+    if len(left) == 3 and len(right) == 2:
+        return 2 * left[1] * math.prod(right)
+    return 2 * math.prod(left) * right[-1]
+
+
+def _named(node: Node, *names: str) -> Any:
+    """An argument by the first of these names, also of an op that functionalization has wrapped."""
+    has_schema = isinstance(node.target, torch._ops.OpOverload)
+    found = (read.argument(node, name) if has_schema else node.kwargs.get(name) for name in names)
+    return next((value for value in found if value is not None), None)
+
+
+def attention(node: Node, sequence_axis: int) -> int:
+    """Two products forward and five backward, with no discount for a causal mask, as torch counts them."""
+    query, key = _named(node, "query", "q"), _named(node, "key", "k")
+    if not isinstance(query, Node) or not isinstance(key, Node):
+        query, key = (read.operands(node) * 2)[:2]
+    if read.rank(key) < -sequence_axis:
+        return 0
+    # Of packed sequences, the longest.
+    longest = map_arg(_named(node, "max_k", "max_seqlen_k"), _stand_in)
+    keys = longest if isinstance(longest, int) and longest else hints.shape(key)[sequence_axis]
+    is_backward = "backward" in f"{node.target}{node.args[:1] if callable(node.args[0]) else ''}"
+    return 2 * hints.numel(query) * keys * (5 if is_backward else 2)

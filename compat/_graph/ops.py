@@ -1,0 +1,55 @@
+"""Questions about a node that its op's rule answers."""
+
+from torch.fx import GraphModule, Node
+
+from compat._graph import read
+from compat._graph.rules import Kind, rule_of
+
+
+def kind(node: Node) -> Kind:
+    return rule_of(node).kind
+
+
+def is_view(node: Node) -> bool:
+    if not node.all_input_nodes:  # such as the conjugate of a Python scalar
+        return False
+    return is_view(node.all_input_nodes[0]) if read.is_getitem(node) else kind(node) is Kind.VIEW
+
+
+def base_of(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_pure(node: Node) -> bool:
+    return rule_of(node).pure or is_view(node)
+
+
+def is_matmul(node: Node) -> bool:
+    return kind(node) is Kind.MATMUL
+
+
+def is_linear(node: Node) -> bool:
+    return bool(rule_of(node).rows_argument)
+
+
+def is_attention(node: Node) -> bool:
+    """Forward or backward, torch's own or, going by its name, a custom one."""
+    return kind(node) is Kind.ATTENTION
+
+
+def is_custom(node: Node) -> bool:
+    name = read.op_name(node)
+    return "." in name and not name.startswith("prims.")
+
+
+def is_library_kernel(node: Node) -> bool:
+    """Inductor calls it with whole tensors in memory, and fuses nothing into it."""
+    if read.is_getitem(node):
+        return is_library_kernel(node.all_input_nodes[0])
+    return is_custom(node) or kind(node) in (Kind.MATMUL, Kind.ATTENTION, Kind.CONVOLUTION)
+
+
+def count_flops(*modules: GraphModule) -> int:
+    return sum(rule_of(node).flops(node) for module in modules for node in module.graph.nodes)

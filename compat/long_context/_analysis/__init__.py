@@ -1,0 +1,1 @@
+"""Facts about one graph: its sequence, the axes of the tokens, and the residual stream."""

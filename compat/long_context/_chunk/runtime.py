@@ -1,0 +1,108 @@
+"""Run a program: cut its inputs into chunks, call its body on each, and assemble the results."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compat.long_context._chunk import totals
+from compat.long_context._chunk.bodies import bodies_for
+from compat.long_context._chunk.program import Output, Program, Window, decode
+
+# A size that follows from a count is rounded up to this, as matmul kernels work in tiles.
+_ROUND = 64
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+class ChunkSize(NamedTuple):
+    """`least` tokens, or more where that would make more than `count` chunks. A count of 0 sets no limit."""
+
+    least: int
+    count: int = 0  # type: ignore[assignment]
+
+    def at(self, tokens: int) -> int:
+        by_count = _round_up(-(-tokens // self.count), _ROUND) if self.count else 0
+        # Never all tokens at once: that chunk would be contiguous where others are not, and compile again.
+        return min(max(self.least, by_count), -(-tokens // 2))
+
+
+def chunk_lengths(tokens: int, size: ChunkSize, multiple: int) -> list[int]:
+    length = _round_up(size.at(tokens), multiple)
+    lengths = [min(length, tokens - start) for start in range(0, tokens, length)]
+    if lengths[-1] == 1 and length > 2 and multiple == 1:  # a chunk of one token would need a body of its own
+        lengths[-2:] = length - 1, 2
+    return lengths
+
+
+def _unflatten(tensor: Tensor, window: Window | None, variables: Sequence[Any]) -> Tensor:
+    if window is None:
+        return tensor
+    return tensor.unflatten(window.dim, (window.outer.of(variables), -1, window.inner.of(variables)))
+
+
+def _cut(whole: Tensor, window: Window | None, start: int, length: int) -> Tensor:
+    if window is None or window.lead or window.trail:
+        return whole
+    return whole.narrow(window.dim + 1, start, length)
+
+
+def _store(whole: Tensor, window: Window, chunk: Tensor, start: int) -> None:
+    """The chunk's tokens that the result lacks hold no true values, and are dropped."""
+    dim, offset = window.dim + 1, start - window.lead
+    first, end = max(offset, 0), min(offset + chunk.shape[dim], whole.shape[dim])
+    if first < end:
+        whole.narrow(dim, first, end - first).copy_(chunk.narrow(dim, first - offset, end - first))
+
+
+def _collect(
+    program: Program, wholes: list[Tensor], results: Sequence[Tensor], start: int, variables: Any
+) -> None:
+    for whole, output in zip(wholes, program.outputs, strict=True):
+        terms = [results[place] for place in output.terms]
+        if output.window:
+            _store(whole, output.window, _unflatten(terms[0], output.window, variables), start)
+        elif len(terms) == 2:
+            totals.add_product(whole, *terms, is_first=not start)
+        else:
+            totals.add(whole, terms[0], is_first=not start)
+
+
+def _allocate(output: Output, variables: Sequence[Any]) -> Tensor:
+    return output.allocate(variables, None if output.window else totals.total_dtype(output.dtype.value))
+
+
+def _fill(
+    text: str, inputs: list[Tensor], results: list[Tensor], symbols: list[int], size: ChunkSize
+) -> None:
+    program, variables = decode(text), [None, *symbols]
+    tokens = program.tokens.of(variables)
+    if program.takes_positions:
+        inputs = [*inputs, torch.arange(tokens, device=results[0].device)]
+    windows = [declared.window for declared in program.inputs]
+    sources = [_unflatten(x.detach(), window, variables) for x, window in zip(inputs, windows, strict=True)]
+    targets = [
+        _unflatten(x, output.window, variables) for x, output in zip(results, program.outputs, strict=True)
+    ]
+    lengths = chunk_lengths(tokens, size, program.multiple)
+    bodies = bodies_for(text, sources, symbols, set(lengths))
+    for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
+        chunks = [
+            _cut(source, window, start, length) for source, window in zip(sources, windows, strict=True)
+        ]
+        _collect(program, targets, bodies[length](chunks), start, variables)
+
+
+def run(text: str, inputs: list[Tensor], symbols: list[int], size: ChunkSize) -> list[Tensor]:
+    outputs = decode(text).outputs
+    # The casts that autocast wanted are already in the program.
+    with torch.no_grad(), torch._C._DisableAutocast():
+        results = [_allocate(output, [None, *symbols]) for output in outputs]
+        _fill(text, inputs, results, symbols, size)
+        for place, output in enumerate(outputs):  # one at a time, so that each total is freed in turn
+            results[place] = results[place].to(output.dtype.value)
+    return results

@@ -1,0 +1,86 @@
+"""Give each loop its size of chunks: the one asked for, or the largest that does not set the peak."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from compat.long_context._analysis.sequence import TokenSequence
+from compat.long_context._chunk.loop import Loop
+from compat.long_context._chunk.rewrite import Sized, find_stages
+from compat.long_context._chunk.runtime import ChunkSize
+from compat.long_context._cost import footprint
+from compat.long_context._cost.footprint import Footprint
+from compat.long_context._cost.step import Step
+
+# A loop may raise the peak by this share for the sake of larger chunks.
+_SLACK = 0.02
+
+
+class _Least(NamedTuple):
+    """Below either, a chunk's kernels take less time than their launches and the traffic of the weights."""
+
+    rows: int
+    # Of the loop's widest value.
+    entries: int
+
+
+_LEAST = {"cpu": _Least(rows=128, entries=2**17)}
+_LEAST_ON_A_GPU = _Least(rows=1024, entries=2**25)
+
+
+class Chunked(NamedTuple):
+    step: Step
+    footprint: Footprint
+    # Of the loop with the smallest chunks, in the call being compiled.
+    chunk_tokens: int
+    # For each program, how far below the peak the step stays while it runs.
+    headroom: dict[str, int]
+
+
+class Chunker:
+    """Loops with the same program, as in equal blocks, get the same size and so share a compiled body."""
+
+    def __init__(self, step: Step, sequence: TokenSequence, fused: bool) -> None:
+        self._step, self._length, self._fused = step, sequence.length, fused
+        self._stages = find_stages(step.forward, step.backward, sequence, fused)
+        self._loops = {loop.text: loop for stages in self._stages for loop in stages.loops}
+        self._scratch: dict[tuple[str, int], int] = {}
+
+    def _sized(self, text: str, size: ChunkSize) -> Sized:
+        tokens = size.at(self._length)
+        if (text, tokens) not in self._scratch:
+            self._scratch[text, tokens] = self._loops[text].scratch_bytes(tokens / self._length)
+        return Sized(size, self._scratch[text, tokens])
+
+    def _with(self, sizes: Mapping[str, ChunkSize]) -> Chunked:
+        forward, backward = (
+            stages.rewrite(lambda loop: self._sized(loop.text, sizes[loop.text])) for stages in self._stages
+        )
+        step = dataclasses.replace(self._step, forward=forward.module, backward=backward.module)
+        predicted, headroom = footprint.predict(step, self._fused), dict[str, int]()
+        for call, loop in (forward.calls | backward.calls).items():
+            headroom[loop.text] = min(predicted.headroom[call], headroom.get(loop.text, predicted.peak))
+        return Chunked(step, predicted, min(size.at(self._length) for size in sizes.values()), headroom)
+
+    def of_size(self, size: ChunkSize) -> Chunked:
+        return self._with(dict.fromkeys(self._loops, size))
+
+    def _smallest(self, loop: Loop) -> ChunkSize:
+        least = _LEAST.get(loop.device_type, _LEAST_ON_A_GPU)
+        entries, width = loop.widest
+        tokens = max(least.rows * width, least.entries) * self._length // entries
+        return ChunkSize(1 << max(tokens, 2).bit_length() - 1)
+
+    def automatic(self) -> Chunked:
+        """A size is a share of the sequence, so that it suits other lengths than that of this call too."""
+        sizes = {text: self._smallest(loop) for text, loop in self._loops.items()}
+        smallest, chosen = self._with(sizes), dict(sizes)
+        for text, size in sizes.items():
+            allowed = self._sized(text, size).scratch_bytes + smallest.headroom[text]
+            allowed += int(_SLACK * smallest.footprint.peak)
+            counts = (2**power for power in range(1, (self._length // size.least).bit_length()))
+            larger = (size._replace(count=count) for count in counts)
+            chosen[text] = next(
+                (each for each in larger if self._sized(text, each).scratch_bytes <= allowed), size
+            )
+        return smallest if chosen == sizes else self._with(chosen)

@@ -1,0 +1,57 @@
+"""Memory that an op holds only while it runs."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from compat._graph import hints, ops, read
+from compat._graph.rules import Kind
+
+# In the metadata of a loop's node.
+KEY = "compat_scratch_bytes"
+
+
+def _attention(node: Node, name: str) -> int:
+    query, key = (hints.shape(read.argument(node, operand)) for operand in ("query", "key"))
+    if "for_cpu" in name:
+        # Each thread holds a block of scores, and in the backward one of their gradients.
+        block = min(query[-2], 256) * min(key[-2], 512)
+        return torch.get_num_threads() * block * (8 if "backward" in name else 4)
+    if "backward" not in name:
+        return 0
+    # The query's gradient is summed in fp32, and those of grouped keys and values are first made per head.
+    return math.prod(query) * (4 if query[:-2] == key[:-2] else 8)
+
+
+def _sums_in_a_second_buffer(result: torch.Tensor) -> bool:
+    """oneDNN does, in fp32, on a processor with no instructions for bf16."""
+    return (
+        result.is_cpu
+        and result.dtype == torch.bfloat16
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and not torch.cpu._is_avx512_bf16_supported()
+    )
+
+
+def size(node: Node, result_bytes: int) -> int:
+    name = read.op_name(node)
+    if "scaled_dot_product" in name:
+        return _attention(node, name)
+    if name in ("mm", "addmm") and _sums_in_a_second_buffer(node.meta["val"]):
+        return 2 * result_bytes
+    return int(node.meta.get(KEY, 0))
+
+
+def _is_known(node: Node) -> bool:
+    name = read.op_name(node)
+    if not name or not read.tensors(node) or KEY in node.meta:
+        return True
+    is_inductors = name.partition(".")[0] in ("prims", "inductor", "rngprims")
+    return is_inductors or ops.kind(node) not in (Kind.UNKNOWN, Kind.CONVOLUTION)
+
+
+def unknown(nodes: Iterable[Node]) -> list[str]:
+    """The ops, such as a convolution or a custom one, whose library may take any amount."""
+    return sorted({read.maker_name(node) for node in nodes if not _is_known(node)})

@@ -1,0 +1,101 @@
+"""Where a joint graph enters `min_cut`, and whose options it gets: the process's, or its model's.
+
+`import compat` loads this file, so the planner is imported at the first graph.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from compat._engine import registry
+from compat._engine.declaration import Wrap
+from compat._engine.edits import make_edits, undo_edits
+from compat._engine.report import State
+from compat.long_context._chunk.op import chunk_loop
+from compat.long_context._options import Options
+from compat.long_context._save import hooks
+
+_models_options: ContextVar[Options | None] = ContextVar("models_options", default=None)
+
+
+def _is_under_inductor() -> bool:
+    # The partitioner's own `compiler` argument says "inductor" for every backend.
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and not isinstance(virtualized.V.fake_mode, virtualized.NullHandler)
+
+
+def _partition(
+    options: Options, original: Callable[..., Any], joint_module: GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    from compat.long_context import _notices, _planner
+    from compat.long_context._save.partitioner import Partitioner
+
+    partition = functools.partial(original, joint_module, *args, **kwargs)
+    if hooks.CHOOSER in hooks.output_of(joint_module.graph).meta:  # `project` is planning it
+        return partition()
+    options = _models_options.get() or options
+    try:
+        partitioner = Partitioner(joint_module, partition, kwargs["num_fwd_outputs"])
+        choice = _planner.choose(options, partitioner, fused=_is_under_inductor(), caveat=_notices.caveat())
+    except Exception as error:
+        # A graph that we cannot plan must still compile. If the fault is torch's, it raises again here.
+        stock = partition()
+        _notices.announce_failure(error)
+        return stock
+    _notices.announce(options, choice)
+    return tuple(choice.graphs)
+
+
+EDITS = (
+    *hooks.EDITS,
+    Wrap(f"{hooks.PARTITIONERS}:min_cut_rematerialization_partition", _partition, in_place=True),
+)
+
+
+def register_loop_op(options: Options) -> None:
+    """Before any graph, as one from the disk cache calls the op without passing through the partitioner."""
+    chunk_loop()
+
+
+def cache_key(options: Options) -> str:
+    """What decides a plan, beside the graph and the process's options."""
+    from compat.long_context._analysis.lengths import describe_declared_ranges
+
+    return describe_declared_ranges()
+
+
+@contextlib.contextmanager
+def edits_in_force(options: Options) -> Iterator[None]:
+    """Whether or not the patch is applied."""
+    importlib.import_module(hooks.PARTITIONERS)
+    made = [] if registry.status()["min_cut"].state is State.APPLIED else make_edits(EDITS, options)
+    try:
+        yield
+    finally:
+        undo_edits(made)
+
+
+def backend_with(options: Options, backend: Callable[..., Any]) -> Callable[..., Any]:
+    """A Dynamo backend whose graphs are planned with `options`, whatever those of the process are."""
+    from compat._engine.source_digest import source_digest
+
+    register_loop_op(options)
+    tag = f"|min_cut {options} {source_digest([_partition])}"
+
+    def compat_min_cut(graph: GraphModule, inputs: Any, **settings: Any) -> Any:
+        tagged = f"{tag} {cache_key(options)}|{torch.compiler.config.cache_key_tag or ''}"
+        token = _models_options.set(options)
+        try:
+            with edits_in_force(options), torch.compiler.config.patch(cache_key_tag=tagged):
+                return backend(graph, inputs, **settings)
+        finally:
+            _models_options.reset(token)
+
+    return compat_min_cut

@@ -1,0 +1,1 @@
+"""What is saved for the backward, and how that reaches torch's partitioner."""
