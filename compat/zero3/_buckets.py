@@ -32,30 +32,40 @@ def split_into_buckets(
         yield members, dtype
 
 
+class Peers:
+    """A process group, with the facts that torch would look up anew for each collective."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.global_ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        self.world = len(self.global_ranks)
+
+
 class Gather:
+    """With a `ledger`, its buffers count as gathered memory."""
+
     def __init__(
-        self, weights: list[Weight], dtype: torch.dtype, group: dist.ProcessGroup | None, ledger: Ledger
+        self, weights: list[Weight], dtype: torch.dtype, peers: Peers, ledger: Ledger | None
     ) -> None:
         self._ledger = ledger
-        self._world = dist.get_world_size(group)
-        starts = itertools.accumulate((weight.shard_numel for weight in weights), initial=0)
-        self._starts = dict(zip(weights, starts, strict=False))
+        *starts, width = itertools.accumulate((weight.shard_numel for weight in weights), initial=0)
+        self._starts = dict(zip(weights, starts, strict=True))
         self._versions = {weight: weight.shard_version for weight in weights}
-        shards = [weight.shard.to(weight.device, dtype, non_blocking=True) for weight in weights]
-        rows = shards[0].new_empty(self._world, sum(weight.shard_numel for weight in weights))
-        mine = torch.cat(shards, out=rows[dist.get_rank(group)])
-        self._buffer = rows.view(-1).data
-        ledger.note_allocation(rows)
+        shards = [_shard_as(dtype, weight) for weight in weights]
+        self._buffer = shards[0].new_empty(peers.world, width)
+        rows = self._buffer.unbind()
+        mine = torch.cat(shards, out=rows[peers.rank])
+        self._count(self._buffer)
         self._works: list[Any]
-        if rows.device.type == "cpu":
+        if mine.is_cpu:
             # gloo's all-gather goes through a second buffer; broadcasts land in place.
-            sources = dist.get_process_group_ranks(group or dist.group.WORLD)
             self._works = [
-                dist.broadcast(row, source, group, async_op=True)
-                for row, source in zip(rows, sources, strict=True)
+                dist.broadcast(row, source, peers.group, async_op=True)
+                for row, source in zip(rows, peers.global_ranks, strict=True)
             ]
         else:
-            self._works = [_all_gather(self._buffer, mine, group, async_op=True)]
+            self._works = [_all_gather(self._buffer.view(-1), mine, peers.group, async_op=True)]
 
     def wait(self) -> None:
         while self._works:
@@ -68,21 +78,39 @@ class Gather:
     def take(self, weight: Weight, again: bool) -> torch.Tensor:
         """The whole weight, in a storage of its own. Pass `again` if it will be taken once more."""
         self.wait()
-        whole = self._buffer
-        if again or len(self._starts) > 1 or whole.dtype != weight.dtype:
-            rows = whole.view(self._world, -1).narrow(1, self._starts[weight], weight.shard_numel)
-            whole = whole.new_empty(rows.numel(), dtype=weight.dtype)
-            whole.view(rows.shape).copy_(rows)
-            self._ledger.note_allocation(whole)
+        if self._buffer.dtype != weight.dtype:
+            columns = self._buffer.narrow(1, self._starts[weight], weight.shard_numel)
+            whole = self._count(columns.to(weight.dtype, memory_format=torch.contiguous_format))
+        elif again or len(self._starts) > 1:
+            whole = self._count(self._buffer.narrow_copy(1, self._starts[weight], weight.shard_numel))
+        else:
+            whole = self._buffer.data
         # Drops the padding without making a view. The version counter starts afresh.
         return whole.resize_(weight.shape).data
+
+    def _count(self, allocated: torch.Tensor) -> torch.Tensor:
+        if self._ledger is not None:
+            self._ledger.note_allocation(allocated)
+        return allocated
+
+
+def _shard_as(dtype: torch.dtype, weight: Weight) -> torch.Tensor:
+    shard = weight.shard
+    if shard.dtype == dtype and shard.device == weight.device:
+        return shard
+    return shard.to(weight.device, dtype, non_blocking=True)
 
 
 def as_rows(weight: Weight, grad: torch.Tensor, dtype: torch.dtype, world: int) -> torch.Tensor:
     """This rank's share of the mean gradient, copied and padded to one row for each rank."""
-    flat = grad.new_empty(world * weight.shard_numel, dtype=dtype)
-    torch.div(grad.to(dtype), world, out=flat[: weight.numel].view(weight.shape))
-    if flat.numel() > weight.numel:
+    if grad.dtype != dtype:
+        grad = grad.to(dtype)
+    padding = world * weight.shard_numel - weight.numel
+    if not padding and grad.is_contiguous():
+        return grad.view(world, weight.shard_numel).div(world)
+    flat = grad.new_empty(world * weight.shard_numel)
+    torch.div(grad, world, out=flat[: weight.numel].view(weight.shape))
+    if padding:
         flat[weight.numel :].zero_()
     return flat.view(world, weight.shard_numel)
 
@@ -95,7 +123,7 @@ class Reduction:
         sent = rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
         rows.clear()
         self._work: Any
-        if sent.device.type == "cpu":
+        if sent.is_cpu:
             # gloo's reduce-scatter is a blocking all-reduce, which moves twice the bytes.
             self._received = torch.empty_like(sent)
             self._work = dist.all_to_all_single(self._received, sent, group=group, async_op=True)
@@ -105,7 +133,7 @@ class Reduction:
 
     def shard_gradients(self) -> list[torch.Tensor]:
         self._work.wait()
-        total, *others = self._received
+        total, *others = self._received.unbind()
         for row in others:
-            total += row
-        return list(total.split([weight.shard_numel for weight in self.weights]))
+            total.add_(row)
+        return list(total.split_with_sizes([weight.shard_numel for weight in self.weights]))

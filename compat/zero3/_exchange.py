@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from compat.zero3._agreement import Agreement, Round
-from compat.zero3._buckets import Gather, Reduction, as_rows, split_into_buckets
+from compat.zero3._buckets import Gather, Peers, Reduction, as_rows, split_into_buckets
 from compat.zero3._deepspeed import Engine
 from compat.zero3._ledger import Ledger
 from compat.zero3._limits import Limits
@@ -19,8 +19,7 @@ BACKWARD = "backward"
 class Exchange:
     def __init__(self, engine: Engine, weights: list[Weight], ledger: Ledger) -> None:
         self._weights, self._ledger, self._engine = weights, ledger, engine
-        self._group = weights[0].group
-        self._world = dist.get_world_size(self._group)
+        self._peers = Peers(weights[0].group)
         self._optimized = engine.optimized_ids()
 
         limits = Limits.of(engine)
@@ -74,7 +73,7 @@ class Exchange:
         absent = [weight for weight in self._weights if weight.persistent and weight.partitioned]
         for members, dtype in split_into_buckets(absent, lambda weight: weight.dtype, self._prefetch_numel):
             self._gather_throttle.wait_for_room()
-            gather = Gather(members, dtype, self._group, Ledger())
+            gather = Gather(members, dtype, self._peers, ledger=None)
             for weight in members:
                 weight.make_resident(gather.take(weight, again=False))
 
@@ -83,7 +82,7 @@ class Exchange:
             return
         if self._gradient_numel + weight.numel > self._reduce_numel:
             self._reduce_gradients()
-        rows = as_rows(weight, grad, self._engine.reduce_dtype(weight), self._world)
+        rows = as_rows(weight, grad, self._engine.reduce_dtype(weight), self._peers.world)
         if weight in self._gradients:
             self._gradients[weight] += rows
         else:
@@ -127,7 +126,7 @@ class Exchange:
 
     def _unite(self, marks: bytearray) -> list[int]:
         ballot = torch.frombuffer(marks, dtype=torch.uint8).to(self._weights[0].device)
-        dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(ballot, dist.ReduceOp.MAX, self._peers.group)
         return ballot.tolist()
 
     def _run(self, agreed: Round) -> None:
@@ -135,7 +134,7 @@ class Exchange:
         wanted = [self._weights[index] for index in sorted(agreed.gathers, reverse=self._kind == BACKWARD)]
         for members, dtype in split_into_buckets(wanted, _gather_dtype, self._prefetch_numel):
             self._gather_throttle.wait_for_room()
-            gather = Gather(members, dtype, self._group, self._ledger)
+            gather = Gather(members, dtype, self._peers, self._ledger)
             mine = [weight for weight in members if weight in self._window and weight not in self._fetched]
             self._fetched.update(dict.fromkeys(mine, gather))
             if not mine:
@@ -146,11 +145,11 @@ class Exchange:
             self._hand_over()
             self._reduce_throttle.wait_for_room()
             rows = [self._take_gradient(weight, dtype) for weight in members]
-            self._reduction = Reduction(members, rows, self._group)
+            self._reduction = Reduction(members, rows, self._peers.group)
 
     def _take_gradient(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
         if weight not in self._gradients:  # if it comes later it is reduced then, and the two add up
-            return torch.zeros(self._world, weight.shard_numel, dtype=dtype, device=weight.device)
+            return torch.zeros(self._peers.world, weight.shard_numel, dtype=dtype, device=weight.device)
         self._gradient_numel -= weight.numel
         return self._gradients.pop(weight)
 

@@ -43,16 +43,32 @@ def _reduce_fake(grad: torch.Tensor, anchor: torch.Tensor, use: int) -> torch.Te
     return torch.empty_like(anchor)
 
 
-def _save_anchor(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.anchor = inputs[0]
+def _gather_below_autograd(anchor: torch.Tensor, *form: object) -> torch.Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        is_traced = type(anchor) is not torch.Tensor or torch._C._len_torch_dispatch_stack()
+        # A compiled graph comes here for each use of each weight, so it is spared a second dispatch.
+        return gather(anchor, *form) if is_traced else _gather(anchor)
 
 
-def _gather_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return reduce(grad, ctx.anchor.detach(), next(_uses)), None, None, None
+class _DifferentiableGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, *form: object) -> torch.Tensor:
+        ctx.anchor = anchor
+        return _gather_below_autograd(anchor, *form)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return reduce(grad, ctx.anchor.detach(), next(_uses)), None, None, None
 
 
+def _gather_autograd(anchor: torch.Tensor, *form: object) -> torch.Tensor:
+    if torch.is_grad_enabled() and anchor.requires_grad:
+        return _DifferentiableGather.apply(anchor, *form)
+    return _gather_below_autograd(anchor, *form)
+
+
+_library.impl("gather", _gather_autograd, "Autograd")
 _library.impl("gather", _gather, "CompositeExplicitAutograd")
 _library.impl("reduce", _reduce, "CompositeExplicitAutograd")
 torch.library.register_fake(gather, _gather_fake, lib=_library)
 torch.library.register_fake(reduce, _reduce_fake, lib=_library)
-torch.library.register_autograd(gather, _gather_backward, setup_context=_save_anchor, lib=_library)
