@@ -50,18 +50,33 @@ def needs_traceable(name):
         raise
 
 
-@pytest.mark.every_release
-@on_ranks(("llama", "aot_eager"), ("gpt2", "aot_eager"), ("llama", "inductor"), ("gpt2", "inductor"))
-def test_trains_in_one_graph(name, backend):
+def check_one_graph(name, backend):
     with needs_traceable(name), compat.applied("cpu_scatter_add"):
         engine, handle = check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
     assert handle.stats().total_gathers == 0
     assert 0 < handle.stats().peak_gathered_bytes < model_bytes(engine)
 
 
+@pytest.mark.every_release
+@on_ranks(("gpt2", "aot_eager"), ("llama", "inductor"))
+def test_trains_in_one_graph(name, backend):
+    check_one_graph(name, backend)
+
+
+@pytest.mark.slow
+@pytest.mark.every_release
+@on_ranks(("llama", "aot_eager"), ("gpt2", "inductor"))
+def test_trains_in_one_graph_elsewhere(name, backend):
+    check_one_graph(name, backend)
+
+
+# For features that treat all layers alike. Tracing takes most of their time.
+one_layer = functools.partial(hf_model, layers=1)
+
+
 def tied(name, backend):
     engine, _ = check_against_eager(
-        lambda: make_engine(hf_model(name, tie_word_embeddings=True)), backend=backend
+        lambda: make_engine(one_layer(name, tie_word_embeddings=True)), backend=backend
     )
     assert engine.module.lm_head.weight is engine.module.get_input_embeddings().weight
 
@@ -71,7 +86,7 @@ def with_lora(name):
     config = peft.LoraConfig(
         r=4, task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=name == "gpt2"
     )
-    return make_engine(peft.get_peft_model(hf_model(name), config))
+    return make_engine(peft.get_peft_model(one_layer(name), config))
 
 
 def lora(name, backend):
@@ -86,7 +101,7 @@ def zero_init(name, backend):
         # transformers gathers each layer to initialise it only while this object lives.
         announcement = HfDeepSpeedConfig(config_for())
         with deepspeed.zero.Init(config_dict_or_path=deepspeed_config(), dtype=torch.float32):
-            model = hf_model(name)
+            model = one_layer(name)
         del announcement
         assert model.lm_head.weight.numel() == 0
         return make_engine(model)
@@ -96,7 +111,7 @@ def zero_init(name, backend):
 
 def accumulation_and_clipping(name, backend):
     def build():
-        return make_engine(hf_model(name), gradient_accumulation_steps=2, gradient_clipping=0.1)
+        return make_engine(one_layer(name), gradient_accumulation_steps=2, gradient_clipping=0.1)
 
     engine, _ = check_against_eager(build, steps=range(6), backend=backend)
     assert engine.get_global_grad_norm() > 0.1
@@ -104,13 +119,13 @@ def accumulation_and_clipping(name, backend):
 
 def bf16(name, backend):
     check_against_eager(
-        lambda: make_engine(hf_model(name), bf16={"enabled": True}), tolerance=1e-2, backend=backend
+        lambda: make_engine(one_layer(name), bf16={"enabled": True}), tolerance=1e-2, backend=backend
     )
 
 
 def autocast(name, backend):
     def build():
-        return make_engine(hf_model(name), torch_autocast={"enabled": True, "dtype": "bfloat16"})
+        return make_engine(one_layer(name), torch_autocast={"enabled": True, "dtype": "bfloat16"})
 
     check_against_eager(build, tolerance=5e-3, backend=backend)
 
@@ -140,7 +155,7 @@ def uneven_lengths(name, backend):
     def loss_of(engine, step):
         return lm_loss(engine, step, length=12 + rank * (3 + step))
 
-    check_against_eager(lambda: make_engine(hf_model(name)), loss_of, graphs=1 + rank, backend=backend)
+    check_against_eager(lambda: make_engine(one_layer(name)), loss_of, graphs=1 + rank, backend=backend)
 
 
 def min_cut(name, backend):
@@ -182,7 +197,7 @@ def skipped_frames(name, backend):
     assert not handle.stats().held_param_ids
 
 
-def evaluate_and_generate(name, backend, build=lambda name: make_engine(hf_model(name))):
+def evaluate_and_generate(name, backend, build=lambda name: make_engine(one_layer(name))):
     results = []
     for compiled in (False, True):
         engine = build(name)
@@ -246,15 +261,10 @@ def test_feature_elsewhere(feature, name, backend):
         FEATURES[feature](name, backend)
 
 
-@on_ranks(("llama", "aot_eager"), world=3)
-def test_three_ranks(name, backend):
-    with needs_traceable(name):
-        check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
-
-
+# test_zero3_ranks.py has three ranks on a small model.
 @pytest.mark.slow
-@on_ranks(("gpt2", "inductor"), world=3)
-def test_three_ranks_elsewhere(name, backend):
+@on_ranks(("llama", "aot_eager"), ("gpt2", "inductor"), world=3)
+def test_three_ranks(name, backend):
     with needs_traceable(name):
         check_against_eager(lambda: make_engine(hf_model(name)), backend=backend)
 

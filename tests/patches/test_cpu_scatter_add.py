@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._inductor import config, cpu_vec_isa
 
 import compat
 
@@ -12,6 +13,16 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def vector_code():
+    """The fault is in vector code, which .ci/run switches off for the other tests."""
+    cpu_vec_isa.valid_vec_isa_list.cache_clear()
+    with config.patch({"cpp.vec_isa_ok": True} if config.cpp.vec_isa_ok is False else {}):
+        assert cpu_vec_isa.pick_vec_isa()
+        yield
+    cpu_vec_isa.valid_vec_isa_list.cache_clear()
 
 
 def sums(totals, rows, index):

@@ -1,5 +1,7 @@
 """Each patch's range is exact on this torch."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,17 +10,23 @@ from compat._engine import probes, registry, versions
 pytestmark = pytest.mark.cuda_critical
 
 
+def examine(names):
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("TORCHINDUCTOR_VEC_ISA_OK") == "0":  # scalar C++ would hide a fault in vector code
+            patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+        return dict(zip(names, probes.examine([registry.lookup(name) for name in names]), strict=True))
+
+
 @pytest.fixture(scope="module")
 def findings(request):
-    names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
-    return dict(zip(names, probes.examine([registry.lookup(name) for name in names]), strict=True))
+    items = [item for item in request.session.items if item.module is request.module]
+    return examine([item.callspec.params["name"] for item in items])
 
 
 @pytest.fixture
 def finding(name, request):
     if torch.cuda.is_available():  # probes share no imports there, so xdist may as well spread them
-        (alone,) = probes.examine([registry.lookup(name)])
-        return alone
+        return examine([name])[name]
     return request.getfixturevalue("findings")[name]
 
 

@@ -1,6 +1,7 @@
 """Run a test's function on several ranks: NCCL where each rank has a GPU, else gloo on loopback."""
 
 import functools
+import gc
 import warnings
 
 import pytest
@@ -31,6 +32,7 @@ def _backend_for(world):
 
 
 def _join(backend, rank, world, folder):
+    gc.freeze()  # a collection would copy each page that this fork shares with its server
     if backend == "fake":
         simulated_device.configure()
         simulated_device.join_fake_group(rank, world)

@@ -1,6 +1,7 @@
 """Models, engines and a training loop for the ZeRO-3 tests. All of it runs inside a rank."""
 
 import contextlib
+import gc
 import os
 import tempfile
 import time
@@ -17,18 +18,23 @@ from support.ranks import rank_device, run_ranks
 VOCABULARY = 97  # prime, so that shards are padded
 
 
-def hf_model(name, **changes):
+def hf_model(name, layers=2, **changes):
     import transformers
 
     torch.manual_seed(0)
     common = {"vocab_size": VOCABULARY, "use_cache": False, "bos_token_id": 0, "eos_token_id": None}
     if name == "gpt2":
-        sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64}
+        sizes = {"n_embd": 32, "n_layer": layers, "n_head": 2, "n_positions": 64}
         no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**common | sizes | no_dropout | changes))
         model.loss_type = "ForCausalLM"  # unset, transformers logs in forward, which breaks any graph
         return model
-    sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 50,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 2,
+    }
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**common | sizes | changes))
 
 
@@ -182,6 +188,8 @@ def _run_scenarios(scenarios, folder):
         os.chdir(workspace)
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects for each new engine, which over the whole heap outlasts most tests
         started = time.monotonic()
         try:
             function(*arguments)
