@@ -10,16 +10,13 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import transformers
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from simulated_cuda import device as simulated_device
-
 import compat
 from compat.long_context import plans
+from examples import simulated_device
 from examples.peak import peak_bytes
 
 GIB = 2**30

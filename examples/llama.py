@@ -85,12 +85,12 @@ class Llama(nn.Module):
         self.register_buffer("sin", angles.sin().to(torch.get_default_dtype()), persistent=False)
 
     def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
-        x = self.embedding(ids)
+        x, cos, sin = self.embedding(ids), self.cos[: ids.shape[1]], self.sin[: ids.shape[1]]
         for block in self.blocks:
             if self.checkpointing == "layer":
-                x = checkpoint(block, x, self.cos, self.sin, use_reentrant=False)
+                x = checkpoint(block, x, cos, sin, use_reentrant=False)
             elif self.checkpointing == "selective":
-                x = checkpoint(block, x, self.cos, self.sin, use_reentrant=False, context_fn=_selective)
+                x = checkpoint(block, x, cos, sin, use_reentrant=False, context_fn=_selective)
             else:
-                x = block(x, self.cos, self.sin)
+                x = block(x, cos, sin)
         return F.cross_entropy(self.head(self.norm(x)).float().flatten(0, 1), labels.flatten())

@@ -54,16 +54,7 @@ def part_of(module):
 
 @pytest.mark.parametrize(
     ("importer", "imported"),
-    [
-        pytest.param(
-            "benchmarks",
-            "tests",
-            marks=pytest.mark.xfail(strict=True, reason="bf16_step imports simulated_cuda.device"),
-        ),
-        ("tests", "benchmarks"),
-        ("examples", "tests"),
-        ("examples", "benchmarks"),
-    ],
+    [("benchmarks", "tests"), ("tests", "benchmarks"), ("examples", "tests"), ("examples", "benchmarks")],
 )
 def test_what_benchmarks_and_tests_share_is_in_examples(importer, imported):
     def first_names(folder):

@@ -29,7 +29,9 @@ def of(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return int(size)
     if size.node.hint and (values := _assumed.get()):
-        return int(size.node.shape_env.size_hint(size.node.expr.subs(values)))
+        shape_env = size.node.shape_env
+        others = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val  # its older name
+        return int(size.node.expr.subs(values).xreplace(others))
     return int(size.node.hint or 0)
 
 

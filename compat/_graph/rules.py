@@ -157,11 +157,12 @@ def _rule_for(target: Any, name: str) -> Rule:
     # Only `view.dtype` reads the same bytes as other entries.
     if getattr(target, "_overloadname", "") == "dtype" and name == "view":
         return _VIEW
-    is_aten = name and "." not in name and not target._schema.is_mutable
+    writes = isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    is_aten = "." not in name and not writes
     is_pointwise = is_aten and torch.Tag.pointwise in target.tags and not read.is_seeded(target)
     if is_pointwise:  # first, as `max` has such an overload too
         return _ELEMENTWISE
-    if name in RULES:
+    if name in RULES and not (writes and RULES[name].pure):  # as `mm.out` does
         return RULES[name]
     if "attention" in name.lower() or "attn" in name.lower():
         return _CUSTOM_ATTENTION

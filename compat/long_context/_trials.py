@@ -9,6 +9,7 @@ import torch
 
 from compat._graph import ops
 from compat.long_context._analysis.facts import Facts
+from compat.long_context._analysis.lengths import equate_sizes
 from compat.long_context._chunk.rewrite import CannotChunk
 from compat.long_context._chunk.runtime import ChunkSize
 from compat.long_context._chunk.sizing import Chunker
@@ -73,6 +74,7 @@ class Trials:
             first, is_static = sizes[0], not isinstance(sequence.size, torch.SymInt)
             if is_static and first != "auto" and first.least >= sequence.length:
                 raise CannotChunk(f"the sequence fits in one chunk of {first.least}")
+            equate_sizes(self.partitioner.joint.graph)
             step, fallbacks = self._partition(recipe, chunked=True)
             chunker = Chunker(step, sequence, self.fused)
         except CannotChunk as reason:

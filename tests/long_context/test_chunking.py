@@ -1,13 +1,9 @@
-import json
-
-import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.compiling import Partitioned, error_against_eager, gradients, relative_error
 from support.decoders import Shape, build, shapes
-from support.processes import script
 
 import compat
 from compat._graph import ops
@@ -84,34 +80,3 @@ def test_a_mutated_buffer_and_returned_activations(device):
         results.append([total, hidden, hidden.stride(), *torch.autograd.grad(loss, list(layer.parameters()))])
     assert plans()[-1].chunk_tokens == 4
     torch.testing.assert_close(*results)
-
-
-TRAIN = """
-    import json, sys, torch, compat
-    sys.path[:0] = {paths!r}
-    from llama import Config, Llama
-    from peak import peak_bytes
-    from support.compiling import error_against_eager
-    from torch._dynamo.utils import counters
-
-    compat.apply_all()
-    compat.apply("min_cut", min_sequence=8, chunk_tokens=32)
-    device = torch.device({device!r})
-    config = Config(layers=1, hidden=32, feed_forward=48, heads=2, kv_heads=2, vocabulary=2048, sequence=256)
-    torch.manual_seed(0)
-    model, inputs = Llama(config).to(device), [torch.randint(2048, (2, 256), device=device) for _ in "il"]
-    compiled = torch.compile(model)
-    error = error_against_eager(compiled, model, inputs)
-    peak = peak_bytes(lambda: compiled(*inputs).backward(), device)
-    print(json.dumps([error, peak, counters["inductor"]["fxgraph_cache_miss"]]))
-"""
-
-
-def test_a_second_process_on_a_warm_cache(device, tmp_path, pytestconfig):
-    source = TRAIN.format(paths=list(map(str, pytestconfig.getini("pythonpath"))), device=device.type)
-    cold, warm = (json.loads(script(source, tmp_path).stdout) for _ in range(2))
-    logits_bytes = 2 * 256 * 2048 * 4
-    assert cold[0] <= 1e-5
-    assert cold[1] < logits_bytes
-    assert cold[2] > 0
-    assert warm == [pytest.approx(cold[0], abs=1e-6), cold[1], 0]

@@ -1,10 +1,14 @@
 """Compile with Inductor's decompositions and partitioner but no code generation, and keep the graphs."""
 
+import math
+
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
+
+from compat._graph import hints, ops
 
 
 class Partitioned:
@@ -28,6 +32,12 @@ class Partitioned:
 
     def __call__(self, *args):
         return self.run(*args)
+
+    def whole_values(self, width, tokens=32):
+        """The values of this width, outside the loops, with rows for at least so many tokens."""
+        nodes = [*self.forward.graph.nodes, *self.backward.graph.nodes]
+        shapes = [(node, hints.shape(node)) for node in nodes if not ops.is_view(node)]
+        return [node for node, shape in shapes if shape[-1:] == (width,) and math.prod(shape[:-1]) >= tokens]
 
     def count(self, name):
         """How often the backward calls an op whose name holds `name`, not counting that op's own backward."""
