@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from peak import peak_bytes
+from support import against_checkpointing
 from support.compiling import Partitioned, gradients, relative_error
 
 import compat
@@ -36,6 +37,12 @@ def test_family_is_chunked_throughout_and_gets_eagers_gradients(family, device):
     assert not [node for node in compiled.backward.graph.nodes if ops.is_linear(node)]
     logits_bytes = 2 * 130 * 2048 * 4
     assert peak_bytes(lambda: compiled(ids).backward(), device) < logits_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", against_checkpointing.JOBS)
+def test_peak_against_checkpointing(job, device):
+    against_checkpointing.check(job, device)
 
 
 def fine_tune(device, wrap):

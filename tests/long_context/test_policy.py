@@ -219,7 +219,7 @@ ATTENTION = {
 )
 def test_each_attention_kernel(kernel, share, dropout, verdict):
     query = torch.empty(64, 2, 32, 128, device="meta", dtype=torch.half)
-    forward = list(make_fx(lambda q: ATTENTION[kernel](q, dropout)[0])(query).graph.nodes)
+    forward = list(make_fx(lambda q: ATTENTION[kernel](q.sin(), dropout)[0])(query).graph.nodes)
     assert verdicts_on_attention(forward, share) == [verdict]
     assert find_sequence(forward).length == 32
 

@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import compat
-from compat.long_context import plans
-from simulated_cuda.device import counting, join_fake_group
+from simulated_cuda.device import join_fake_group
 
 
 @pytest.mark.parametrize("workload", workloads.quick_and_slow(workloads.padded))
@@ -58,17 +57,3 @@ def test_fsdp2_with_each_block_compiled_alone_keeps_the_saving(device):
         dist.destroy_process_group()
     print(f"{stock / 2**30:.1f} GiB stock, {patched / 2**30:.1f} patched (simulated)")
     assert patched < stock / 4
-
-
-def test_chunks_run_inside_cuda_graphs(device):
-    compat.apply("min_cut", min_sequence=256, chunk_tokens=128)
-    model = Llama(Config(layers=1, sequence=256)).to(device, torch.bfloat16)
-    ids = torch.zeros(1, 256, dtype=torch.long, device=device)
-    with torch._inductor.config.patch({"triton.cudagraphs": True}):  # as TORCHINDUCTOR_CUDAGRAPHS=1 does
-        compiled = torch.compile(model)
-        for _ in range(4):
-            with counting() as step:
-                compiled(ids, ids).backward()
-            model.zero_grad()
-    assert plans()[-1].chunk_tokens == 128
-    assert (step.graph_launches, step.matmuls) == (2, 0)

@@ -156,11 +156,15 @@ def lora(scale):
     return ordinary_call(peft.get_peft_model(hugging_face(scale, "llama"), config), padded_batch(scale))
 
 
-def each_block(scale, mask=None):
-    """With no mask, attention is causal by itself, as FlashAttention is."""
+def causal_only():
+    """An attention for which transformers makes no mask. It is causal by itself, as FlashAttention is."""
     transformers = pytest.importorskip("transformers")
     transformers.AttentionInterface.register("causal_only", transformers.AttentionInterface()["sdpa"])
-    model = hugging_face(scale, "llama", attention="causal_only", num_hidden_layers=6)
+    return "causal_only"
+
+
+def each_block(scale, mask=None):
+    model = hugging_face(scale, "llama", attention=causal_only(), num_hidden_layers=6)
     model.model.embed_tokens.requires_grad_(False)  # the simulated device cannot run its eager backward
     model.enable_input_require_grads()
     for block in model.model.layers:

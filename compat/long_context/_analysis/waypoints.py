@@ -79,6 +79,13 @@ def _around_attention(
     return streams
 
 
+def _spaced(layers: Sequence[Node]) -> list[Node]:
+    """For a graph with no stream: the smallest result of every few layers. The last may be a head."""
+    stride = max(math.isqrt(len(layers)), 2)
+    groups = (layers[end - stride : end] for end in range(stride, len(layers), stride))
+    return [min(reversed(group), key=hints.nbytes) for group in groups]
+
+
 def find_stream(forward: Sequence[Node]) -> Stream:
     activations, depth = _activations(forward), _depths(forward)
     around = _around_attention(forward, activations, depth)
@@ -92,9 +99,7 @@ def find_stream(forward: Sequence[Node]) -> Stream:
     for gap in gaps:
         additions = _residual_additions(gap, depth)
         if len(gaps) == 1 and not additions:
-            layers = [node for node in gap if ops.is_matmul(node)]
-            stride = max(math.isqrt(len(layers)), 2)
-            waypoints.update(layers[stride - 1 :: stride])
+            waypoints.update(_spaced([node for node in gap if ops.is_matmul(node)]))
         elif len(gaps) == 1 or len(additions) > _ADDITIONS_PER_BLOCK:
             waypoints.update(additions)
         elif gap is gaps[-1]:

@@ -73,4 +73,5 @@ class Partitioner:
             saved = solve()
         verdicts = {node: node.meta.pop(verdict.KEY) for node in graph.nodes if verdict.KEY in node.meta}
         copied = [node for node, each in verdicts.items() if each is Verdict.COPY]
-        return exposed.save_copies(policy.drop_redundant(saved, verdicts), copied, self.result_count)
+        saved = policy.drop_redundant(policy.before_padding(saved, verdicts), verdicts)
+        return exposed.save_copies(saved, copied, self.result_count)

@@ -10,6 +10,7 @@ from torch.fx import Node
 from compat._graph import hints, ops, read
 from compat._graph.rules import Kind
 from compat.long_context._analysis.facts import Facts
+from compat.long_context._analysis.padding import unpadded
 from compat.long_context._save import exposed
 from compat.long_context._save.masks import is_dropout_mask
 from compat.long_context._save.verdict import Verdict
@@ -77,6 +78,13 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
         elif ops.kind(node) is not Kind.REDUCTION:  # small, so torch's reasons to save them stand
             verdicts[node] = Verdict.RECOMPUTE
     return exposed.protect_inputs(forward, verdicts)
+
+
+def before_padding(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> list[Node]:
+    """Zeros that Inductor appended would hide the tokens of a saved value from the backward's loops."""
+    return list(
+        dict.fromkeys(unpadded(node) if verdicts.get(node) is Verdict.RECOMPUTE else node for node in saved)
+    )
 
 
 def drop_redundant(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> list[Node]:
