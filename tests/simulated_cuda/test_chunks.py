@@ -1,6 +1,5 @@
 """Chunks with CUDA's kernels and allocator."""
 
-import dataclasses
 
 import pytest
 import torch

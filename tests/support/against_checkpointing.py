@@ -1,4 +1,4 @@
-"""Jobs that are more than a dense decoder, under Inductor: in chunks, and with transformers' checkpointing."""
+"""Experts, LoRA and DPO under Inductor: in chunks, and with transformers' checkpointing."""
 
 import dataclasses
 
@@ -54,7 +54,9 @@ def peak(job, scale, checkpointing):
             model.activation_checkpointing_enable()
         return model, torch.compile(loss, fullgraph=True)
 
-    return workloads.measure(workload, scale)
+    # transformers sets a context variable inside each layer.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        return workloads.measure(workload, scale)
 
 
 def check(job, device):
