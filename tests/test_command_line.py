@@ -34,6 +34,9 @@ def test_applying_is_lazy_and_silent(tmp_path):
         loaded = [name for name in set(sys.modules) - before if name.startswith("torch.")]
         assert set(loaded) <= {"torch.compiler.config", "torch.utils._config_module"}, loaded
         import torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.checkpoint.state_dict
+        import torch.onnx
+        if compat.torch_matches(">=2.10"):
+            import torch.nn.attention.varlen
         states = {str(entry.state) for entry in compat.status().values()}
         assert states <= {"applied", "skipped"}, compat.status()
         """,

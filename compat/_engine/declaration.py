@@ -50,6 +50,32 @@ class Provide(Edit):
 
 
 @dataclass(frozen=True)
+class Alias(Edit):
+    """Make a path that this torch lacks lead to `home`. Both are `module:name`, or both are modules.
+
+    It waits for no module and imports none, so one patch can hold aliases in many parts of torch.
+    """
+
+    home: str
+
+    def __post_init__(self) -> None:
+        if self.is_module == (":" in self.home):
+            raise ValueError(f"{self.target!r} and {self.home!r} must be two names or two modules")
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(".")[0]
+
+    @property
+    def is_module(self) -> bool:
+        return ":" not in self.target
+
+    @property
+    def path(self) -> str:
+        return self.target.replace(":", ".")
+
+
+@dataclass(frozen=True)
 class Splice(Edit):
     """Edit a function's syntax tree with `rewrite(tree, hook_name)`.
 
@@ -102,7 +128,7 @@ class Patch:
         if not isinstance(self.probe, Probe):
             raise TypeError(f"the probe of {self.name} must be a compat.Probe, not {self.probe!r}")
         if not isinstance(self.edits, tuple | list) or not all(
-            isinstance(edit, Wrap | Provide | Splice) for edit in self.edits
+            isinstance(edit, Wrap | Provide | Splice | Alias) for edit in self.edits
         ):
             raise TypeError(f"the edits of {self.name} must be a tuple of Wrap, Provide and Splice")
         if not self.edits and not self.workaround:

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from compat._engine.declaration import Edit, Provide, Splice, Wrap
+from compat._engine.alias import Aliased
+from compat._engine.declaration import Alias, Edit, Provide, Splice, Wrap
 from compat._engine.errors import Mismatch, PatchError
 from compat._engine.rebind import Provided, Wrapped
 from compat._engine.splice import Spliced
@@ -23,6 +24,8 @@ def with_options(function: Callable[..., Any], options: Any) -> Callable[..., An
 
 
 def make_edit(edit: Edit, options: Any = None) -> MadeEdit:
+    if isinstance(edit, Alias):
+        return Aliased(edit)
     target, _, nested = edit.target.partition(".<locals>.")
     slot = Slot.of(target)
     if isinstance(edit, Provide):

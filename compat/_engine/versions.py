@@ -1,5 +1,7 @@
 """Our version, the torch releases that we test, and the test that selects patches."""
 
+import functools
+
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -27,6 +29,7 @@ def installed_torch() -> str:
     return str(torch.__version__)
 
 
+@functools.cache
 def release_of(version: str) -> Version:
     """Drop the nightly, rc and local parts, which would match neither `>=X` nor `<X`."""
     try:
@@ -42,11 +45,16 @@ def minor_of(version: str) -> tuple[int, int]:
 
 def torch_matches(specifier: str, version: str | None = None) -> bool:
     """Whether the installed torch, or `version`, is in a PEP 440 range. Builds count as their release."""
+    return _matches(specifier, installed_torch() if version is None else version)
+
+
+@functools.cache  # `apply_all` asks for each edit, and most share a few ranges
+def _matches(specifier: str, version: str) -> bool:
     try:
         wanted = SpecifierSet(specifier)
     except InvalidSpecifier:
         raise ValueError(f"{specifier!r} is not a version range such as '>=2.9,<2.12'") from None
-    return release_of(installed_torch() if version is None else version) in wanted
+    return release_of(version) in wanted
 
 
 def is_supported(version: str) -> bool:
