@@ -11,6 +11,7 @@ import torch
 
 from compat._engine.declaration import Patch, Probe
 from compat.long_context import _entry
+from compat.long_context._chunk import buffers
 from compat.long_context._options import Options
 
 
@@ -45,6 +46,7 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/197838",
     edits=_entry.EDITS,
     on_apply=_entry.register_loop_op,
+    on_revert=buffers.undo,
     cache_key=_entry.cache_key,
     probe=Probe(_probe, ["8 floats saved per token", "eager's gradient"]),
     options=Options,

@@ -18,6 +18,7 @@ from compat._engine import registry
 from compat._engine.declaration import Wrap
 from compat._engine.edits import make_edits, undo_edits
 from compat._engine.report import State
+from compat.long_context._chunk import buffers
 from compat.long_context._chunk.op import chunk_loop
 from compat.long_context._options import Options
 from compat.long_context._save import hooks
@@ -43,7 +44,10 @@ def _partition(
     options = _models_options.get() or options
     try:
         partitioner = Partitioner(joint_module, partition, kwargs["num_fwd_outputs"])
-        choice = _planner.choose(options, partitioner, fused=_is_under_inductor(), caveat=_notices.caveat())
+        fused = _is_under_inductor()
+        choice = _planner.choose(options, partitioner, fused=fused, caveat=_notices.caveat())
+        if fused and choice.plan.chunk_tokens:
+            buffers.free_promptly()
     except Exception as error:
         # A graph that we cannot plan must still compile. If the fault is torch's, it raises again here.
         stock = partition()

@@ -148,3 +148,22 @@ def test_options_can_belong_to_one_compiled_model(device, applied):
     for backend in (backend_with(Options(min_sequence=32, chunk_tokens=16), stock), stock):
         torch.compile(lambda x: head(x).logsumexp(-1).mean(), backend=backend)(x).backward()
     assert [plan.chunk_tokens for plan in plans()[known:]] == [16, 4][: 1 + applied]
+
+
+def test_between_two_loops_one_value_is_carried_and_its_casts_are_made_again(device):
+    up, down = (torch.randn(24, 24, device=device, requires_grad=True) for _ in "ud")
+    x, order = torch.randn(1, 32, 24, device=device), torch.randperm(32, device=device)
+
+    def loss(x):
+        wide = (x @ up).double()
+        shuffled = (wide.sin() * wide).float()[:, order]  # parts the two loops
+        return (shuffled @ down).square().sum()
+
+    compat.apply("min_cut", min_sequence=32, chunk_tokens=8)
+    compiled = Partitioned(loss)
+    assert relative_error(*(gradients(each, [x], [up, down]) for each in (compiled, loss))) <= 1e-5
+    assert torch.float64 not in [
+        value.dtype
+        for loop in compiled.backward.graph.find_nodes(op="call_function", target=chunk_loop())
+        for value in loop.meta["val"]
+    ]

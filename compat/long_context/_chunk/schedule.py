@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from compat._graph import hints, ops, read
 from compat.long_context._chunk.flow import Flow
+from compat.long_context._chunk.repeats import Sources, to_repeat
 
 
 class Phase(enum.IntEnum):
@@ -37,7 +38,6 @@ class Stage(NamedTuple):
 
 
 _START = Place(0, Phase.BEFORE)
-Sources = dict[Node, list[tuple[Node, bool]]]
 
 
 def _place(flow: Flow, sources: Sources) -> dict[Node, Place]:
@@ -116,19 +116,40 @@ def _part_rebuilds(flow: Flow, places: dict[Node, Place]) -> dict[Node, Place]:
     return parted
 
 
+def _needed(members: set[Node], outputs: list[Node], sources: Sources) -> list[Node]:
+    """A value that only later loops read is not made here if they repeat it."""
+    found, pending = dict.fromkeys(outputs), list(outputs)
+    while pending:
+        for source, flowing in sources[pending.pop()]:
+            if flowing and source in members and source not in found:
+                found[source] = None
+                pending.append(source)
+    return list(found)
+
+
 def schedule(flow: Flow) -> list[Stage]:
     sources = {node: list(flow.placed_sources(node)) for node in flow.nodes if not flow.is_floating(node)}
     places = _part_rebuilds(flow, _sink(flow, sources, _place(flow, sources)))
-    leaving = {source for node in sources for source, _ in sources[node] if places[source] != places[node]}
     grouped: dict[Place, list[Node]] = defaultdict(list)
     for node in sources:
         grouped[places[node]].append(node)
     # Only a matmul makes a stretch worth a loop; Inductor fuses the rest anyway.
-    return [
-        Stage(
-            nodes,
-            place.phase is not Phase.BEFORE and any(map(ops.is_matmul, nodes)),
-            [node for node in nodes if node in leaving],
+    loops = {
+        place
+        for place, nodes in grouped.items()
+        if place.phase is not Phase.BEFORE and any(map(ops.is_matmul, nodes))
+    }
+    stages, leaving = [], set[Node]()
+    for place, nodes in sorted(grouped.items(), reverse=True):
+        outputs = [node for node in nodes if node in leaving]
+        if place in loops:
+            nodes = _needed({*nodes, *to_repeat(nodes, sources)}, outputs, sources)
+        inside = set(nodes)
+        leaving.update(
+            source
+            for node in nodes
+            for source, flowing in sources[node]
+            if source not in inside or not flowing
         )
-        for place, nodes in sorted(grouped.items())
-    ]
+        stages.append(Stage(nodes, place in loops, outputs))
+    return stages[::-1]

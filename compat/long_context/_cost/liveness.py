@@ -155,6 +155,6 @@ def peak(
         launches = ordering.for_least_memory(launches, kept, size, owned)
     timeline = _Timeline(launches, kept, size, owned)
     timeline.allocate(read_only)
-    if fused:
+    if fused and not any(workspaces.KEY in node.meta for node in nodes):  # see `_chunk.buffers`
         timeline.hold_for_reuse()
     return timeline.peak()
