@@ -30,7 +30,8 @@ def test_links_lead_somewhere():
     [
         pytest.param("README.md", "", marks=pytest.mark.integration),
         pytest.param("docs/usage.md", "by skip=", marks=pytest.mark.integration),
-        pytest.param("docs/long-context.md", "recompute in chunks of 1024", marks=pytest.mark.integration),
+        pytest.param("docs/long-context.md", "recompute in chunks of", marks=pytest.mark.integration),
+        pytest.param("docs/architecture.md", "recompute in chunks of 1024", marks=pytest.mark.integration),
     ],
 )
 def test_code_blocks_run(page, printed):

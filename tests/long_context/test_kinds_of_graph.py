@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import compat
 from compat.long_context import plans, project
+from compat.long_context._chunk.op import chunk_loop
 from compat.long_context._entry import backend_with
 from compat.long_context._options import Options
 

@@ -52,6 +52,7 @@ def peak(job, scale, checkpointing):
         model, loss = job(scale)
         if checkpointing:
             model.activation_checkpointing_enable()
+            model.disable_input_require_grads()  # its hook breaks the graph, and only reentry needs it
         return model, torch.compile(loss, fullgraph=True)
 
     # transformers sets a context variable inside each layer.
