@@ -36,8 +36,8 @@ CONTENDERS: dict[str, tuple[str, Callable[[], object]]] = {
     "selective checkpointing": ("selective", lambda: None),
     "DeepSpeed's splice": ("", _deepspeed_splice),
     "min_cut": ("", _min_cut()),
-    "min_cut, chunks": ("", _min_cut(chunk_tokens=256)),
-    "min_cut, chunks, attention": ("", _min_cut(chunk_tokens=256, recompute_attention=True)),
+    "min_cut, chunks": ("", _min_cut(chunk_tokens="auto")),
+    "min_cut, chunks, attention": ("", _min_cut(chunk_tokens="auto", recompute_attention=True)),
 }
 _FAMILIES = ("llama", "qwen3", "gpt_neox", "gpt2")
 MODELS = ("reference", *_FAMILIES, *(f"{family}+mask" for family in _FAMILIES))

@@ -47,7 +47,8 @@ def main() -> None:
             f"{layers} layers: planned in {ours:.1f} s, {ours / layers:.3f} s a layer; stock {torchs:.1f} s"
         )
     print("Llama-3-8B, 32k tokens, bf16. A projection, not a measurement:")
-    for options in (stock, {}, {"chunk_tokens": 256}, {"chunk_tokens": 256, "recompute_attention": True}):
+    chunks: dict[str, Any] = {"chunk_tokens": "auto"}
+    for options in (stock, {}, chunks, chunks | {"recompute_attention": True}):
         print(f"  {plan(LLAMA_3_8B, **options)[0]}", flush=True)
 
 

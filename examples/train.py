@@ -34,7 +34,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument(
-        "--chunk-tokens", type=int, help="also run the blocks and the loss in chunks, such as 256"
+        "--chunk-tokens",
+        type=lambda text: text if text == "auto" else int(text),
+        help="also run the blocks and the loss in chunks: auto, or a number of tokens",
     )
     arguments = parser.parse_args()
     config = Config(layers=arguments.layers)

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from peak import peak_bytes
-from support import against_checkpointing
+from support import against_checkpointing, workloads
 from support.compiling import Partitioned, gradients, relative_error
 
 import compat
@@ -37,6 +37,35 @@ def test_family_is_chunked_throughout_and_gets_eagers_gradients(family, device):
     assert not [node for node in compiled.backward.graph.nodes if ops.is_linear(node)]
     logits_bytes = 2 * 130 * 2048 * 4
     assert peak_bytes(lambda: compiled(ids).backward(), device) < logits_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["llama", "experts", "lora"])
+def test_padded_batches_of_varying_size_get_eagers_gradients_under_inductor(job, device):
+    dtype = torch.bfloat16 if job == "experts" else torch.float32
+    scale = workloads.Scale(device, dtype, tokens=256, width=32, heads=2, vocabulary=256)
+    with device:
+        model, _ = getattr(workloads, "padded" if job == "llama" else job)(scale)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "mlp.gate.weight" in name:  # no zero adapters, and no near ties in routing
+            torch.nn.init.normal_(parameter)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    compat.apply_all()
+    compat.apply("min_cut", min_sequence=200, chunk_tokens=64)
+    compiled, known = torch.compile(model), len(plans())
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        for rows, tokens in [(2, 120), (3, 150), (2, 256), (3, 201), (4, 130), (2, 333)]:
+            with device:
+                batch = workloads.padded_batch(scale, rows, tokens)
+            got, want = (
+                gradients(lambda call=call, batch=batch: call(**batch).loss, [], trained)
+                for call in (compiled, model)
+            )
+            assert relative_error(got, want) <= (0.1 if job == "experts" else 1e-4)
+    assert [plan.chunk_tokens for plan in plans()[known:]] == [None, None, 64]
 
 
 @pytest.mark.slow
