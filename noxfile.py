@@ -18,6 +18,8 @@ INTEGRATION = "2.9"
 BENCHMARKED = "2.13"
 # The oldest release whose wheel is built for CUDA 13, which the simulated device answers for.
 SIMULATED = "2.11"
+# The releases on which `check` is compared with what real torch does.
+COMPARED = ["2.6", "2.11", "2.16"]
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv"
@@ -140,6 +142,25 @@ def third_party(session: nox.Session, minor: str) -> None:
         shutil.unpack_archive(folder / f"{transformers.replace('==', '-')}.tar.gz", folder)
         session.env["TRANSFORMERS_SOURCE"] = str(folder / transformers.replace("==", "-"))
         pytest(session, "--dist=load", "--override-ini=addopts=", "tests/third_party", *arguments)
+
+
+@nox.session(name="old-packages", python=PYTHON)
+@nox.parametrize("minor", COMPARED, ids=COMPARED)
+def old_packages(session: nox.Session, minor: str) -> None:
+    """Use packages from the time of torch 2.6 with and without the patches, and hold `check` to the truth."""
+    requirements = [f"torch=={TORCH[minor]}", *GROUPS["test"], *GROUPS["old-packages"], "onnxscript"]
+    with environment(session, *requirements) as arguments:
+        # The default suite skips the exports among the latter, for want of onnxscript.
+        paths = "--override-ini=testpaths=tests/old_packages tests/patches/test_old_arguments.py"
+        session.run("pytest", "-s", paths, *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session(python=PYTHON)
+@nox.parametrize("minor", list(TORCH), ids=list(TORCH))
+def index(session: nox.Session, minor: str) -> None:
+    """Read one release's names and signatures into the index that `check` uses."""
+    with environment(session, f"torch=={TORCH[minor]}", "numpy", "setuptools", "tensorboard"):
+        session.run("python", "-m", "compat._check.index", "compat/_check/index.json.xz")
 
 
 @nox.session(name="support-table", python=PYTHON)

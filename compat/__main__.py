@@ -56,6 +56,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(bool(failed))
 
 
+def _check(arguments: argparse.Namespace) -> int:
+    from compat._check.project import check  # here, so that no other command pays for it
+
+    found = check(arguments.paths, arguments.torch)
+    print(json.dumps(found.as_dict(), indent=2) if arguments.json else found)
+    return int(any(arguments.strict or not finding.is_mended for finding in found.findings))
+
+
 def _prepare_run(arguments: argparse.Namespace, for_script: list[str]) -> Callable[[], None]:
     if not arguments.program:
         raise ValueError("run needs a script, or -m and a module")
@@ -115,6 +123,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("names", nargs="*", metavar="NAME", help="default: every selected patch")
     doctor.add_argument("--all", action="store_true", help="also the patches that are not selected")
     doctor.set_defaults(command=_doctor)
+    check = commands.add_parser(
+        "check", parents=[reporting], help="tell on which releases some source breaks"
+    )
+    check.add_argument("paths", nargs="+", metavar="PATH", help="a Python file, a notebook or a folder")
+    check.add_argument("--torch", default="", metavar="RANGE", help="only these releases, such as '>=2.9'")
+    check.add_argument("--strict", action="store_true", help="exit with 1 also for what a patch mends")
+    check.set_defaults(command=_check)
     run = commands.add_parser(
         "run", parents=[shared], allow_abbrev=False, help="apply the patches and run a script"
     )

@@ -3,6 +3,8 @@
 import importlib
 import io
 import pickle
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -148,3 +150,14 @@ def test_the_schedulers_old_methods(patched, capsys):
         "Epoch 00003: adjusting learning rate of group 0 to 1.0000e-01.",
         "Epoch 0.50: adjusting learning rate of group 0 to 1.0000e-01.",
     ]
+
+
+def test_the_docs_list_each_restored_name():
+    page = (Path(__file__).parents[2] / "docs/old-code.md").read_text()
+    words = set(re.findall(r"\w+", page))
+    for patch in [*NAMES, "removed_arguments", "onnx_fallback", "varlen_is_causal"]:
+        names = [
+            re.split("[.:]", edit.target.removesuffix(".__init__"))[-1]
+            for edit in registry.lookup(patch).edits
+        ]
+        assert {patch, *names} - words == set()

@@ -1,0 +1,1 @@
+"""`python -m compat check`: the index of torch's names, and the source checker."""
