@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.machinery
 import json
@@ -59,7 +60,11 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     from compat._check.project import check  # here, so that no other command pays for it
 
-    found = check(arguments.paths, arguments.torch)
+    gc.disable()  # syntax trees hold no cycles, yet would set off the collector again and again
+    try:
+        found = check(arguments.paths, arguments.torch)
+    finally:
+        gc.enable()
     print(json.dumps(found.as_dict(), indent=2) if arguments.json else found)
     return int(any(arguments.strict or not finding.is_mended for finding in found.findings))
 

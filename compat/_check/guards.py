@@ -1,6 +1,7 @@
 """Recognise code that asks what this torch has, and so may be kept from running where it would break."""
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ _ASKS_OF_THE_RELEASE = re.compile(
     r"(?<![a-z])(?i:version)|(?<=[a-z])Version|VERSION|^TYPE_CHECKING$|^(torch_matches|find_spec|importorskip)$"
     r"|(?i:(torch|(?<![a-z])pt)(_?\d|\w*?_(\d|(ge|gt|le|lt|eq|ver)(?![a-z])|greater|less|at_?least|major|minor|after|before)))"
 )
+_LEAVES = ast.Name | ast.Constant
 _RELEASE_NUMBER = re.compile(r"(\d+)\.(\d+)")
 # What a missing name or a refused argument raises, and their bases.
 _BREAKS = {"ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "Exception", "BaseException"}
@@ -23,11 +25,29 @@ def last_name(node: ast.AST | None) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
+@functools.cache
+def _asks_of_the_release(name: str) -> bool:
+    return bool(_ASKS_OF_THE_RELEASE.search(name))
+
+
+def parts_of(test: ast.AST) -> list[ast.AST]:
+    """As `ast.walk`, with a shortcut for the commonest nodes: this runs for nearly every assignment."""
+    parts = [test]
+    for node in parts:
+        if isinstance(node, ast.Attribute):
+            parts.append(node.value)
+        elif isinstance(node, ast.Call):
+            parts += [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
+        elif not isinstance(node, _LEAVES):
+            parts += ast.iter_child_nodes(node)
+    return parts
+
+
 def guard_of(test: ast.AST, is_imported: Callable[[ast.AST], bool]) -> Guard:
     names = set()
-    for node in ast.walk(test):
+    for node in parts_of(test):
         if name := last_name(node):
-            if _ASKS_OF_THE_RELEASE.search(name):
+            if _asks_of_the_release(name):
                 return CERTAIN
             names.add(name)
         elif isinstance(node, ast.Call) and node.args:

@@ -26,12 +26,12 @@ def check(paths: list[str], specifier: str = "") -> Report:
     flags, added = guards.certain_flags(project.facts), project.added_names(judge)
     findings, counts = [], Counter[str]()
     for file in files:
-        facts = project.facts[file.resolve()]
+        facts, own_flags = project.facts[file.resolve()], flags[file.resolve()]
         counts["unresolved"] += facts.unresolved
         for use in facts.uses:
             if use.is_silenced:
                 counts["silenced"] += 1
-            elif use.guard.is_certain or use.guard.names & flags[file.resolve()]:
+            elif use.guard.is_certain or use.guard.names & own_flags:
                 counts["guarded"] += 1
             else:
                 judgement = judge.judge(use.demand)

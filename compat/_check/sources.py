@@ -52,6 +52,8 @@ def neighbours(file: Path, imported: set[str]) -> list[Path]:
     """The package that holds the file, and those of the modules beside that package which it imports."""
     packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents))
     top = packages[-1] if packages else file
+    if top.parent.name in _NOT_THE_PROJECTS:
+        return [top]
     beside = [
         top.with_name(name + suffix) for name in sorted(imported - {"", "torch"}) for suffix in ("", ".py")
     ]

@@ -47,7 +47,7 @@ def verdict_on(demand: Demand, torch: Torch, others: list[Torch]) -> Verdict:
         return CANNOT_TELL
     if demand.call is None:
         return HOLDS
-    if found.kind == entries.OPERATOR:
+    if found.kind == entries.OPERATOR and demand.call.keywords:
         return _operator_verdict(demand.reference, demand.call, found, others)
     parameters, call = _parameters(demand, demand.call, found, torch)
     if parameters == entries.REMOVED:

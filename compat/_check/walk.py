@@ -56,7 +56,7 @@ class Walker(ast.NodeVisitor):
 
     def guard_of(self, test: ast.AST) -> Guard:
         guard = guards.guard_of(test, self.is_imported)
-        for node in ast.walk(test) if guard.names else ():
+        for node in guards.parts_of(test) if guard.names else ():
             if isinstance(node, ast.Attribute) and self.is_imported(node):  # utils.HAS_FLEX
                 self.facts.imported.setdefault(node.attr, node.attr)
         return guard
@@ -257,17 +257,13 @@ class Walker(ast.NodeVisitor):
             guard = self.guard
         elif isinstance(value, ast.Compare | ast.BoolOp | ast.UnaryOp | ast.Name):
             guard = self.guard_of(value)
-        elif scope and not scope.parent:
-            guard = (
-                self.guard_of(value)
-                if isinstance(value, ast.Call | ast.Subscript | ast.Attribute)
-                else guards.NONE
-            )
-        elif isinstance(value, ast.Call | ast.Subscript | ast.Attribute):
-            guard = guards.CERTAIN if self.guard_of(value).is_certain else guards.NONE
-        else:
+        elif not isinstance(value, ast.Call | ast.Subscript | ast.Attribute):
             return
-        if name and guard != guards.NONE:
+        elif scope and not scope.parent:
+            guard = self.guard_of(value)
+        else:  # most locals are data, so only a direct question counts
+            guard = guards.CERTAIN if guards.guard_of(value, self.is_imported).is_certain else guards.NONE
+        if name and (guard.is_certain or guard.names):
             self.facts.flags[name] = self.facts.flags.get(name, guards.NONE) | guard
             if scope and not scope.parent:
                 self.facts.exported.add(name)
