@@ -84,9 +84,9 @@ def pad(node: Node) -> Signature | None:
 
 
 def pad_cut(node: Node) -> Cut | None:
-    match list(_padding(node).items()):
-        case [(dim, (int(lead), int(trail)))] if min(lead, trail) >= 0:
-            return Cut(dim, lead, trail, 0, argument(node, "value"))
+    match list(_padding(node).items()), argument(node, "value"):
+        case [(dim, (int(lead), int(trail)))], (int() | float()) as value if min(lead, trail) >= 0:
+            return Cut(dim, lead, trail, 0, value)
     return None
 
 

@@ -43,7 +43,7 @@ def test_family_is_chunked_throughout_and_gets_eagers_gradients(family, device):
 @pytest.mark.parametrize("job", ["llama", "experts", "lora"])
 def test_padded_batches_of_varying_size_get_eagers_gradients_under_inductor(job, device):
     dtype = torch.bfloat16 if job == "experts" else torch.float32
-    scale = workloads.Scale(device, dtype, tokens=256, width=32, heads=2, vocabulary=256)
+    scale = workloads.Scale(device, dtype, tokens=256, width=32, heads=2, vocabulary=256, layers=1)
     with device:
         model, _ = getattr(workloads, "padded" if job == "llama" else job)(scale)
     for name, parameter in model.named_parameters():

@@ -34,6 +34,9 @@ LOSSES = {
         head(x)[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
     ),
     "sliced before the head": lambda head, x, ids: picked(head(x[:, :-1]), ids[:, 1:]).mean(),
+    "ignored labels sliced away": lambda head, x, ids: picked(
+        head(x)[:, 2:], ids.index_fill(1, torch.arange(2, device=ids.device), -100)[:, 2:]
+    ).mean(),
     "preference": lambda head, x, ids: preference(head(x), ids),
 }
 
@@ -57,6 +60,17 @@ def test_a_head_and_its_loss_never_hold_the_logits(device, name, dynamic):
         assert relative_error(got, want) <= 1e-5
     assert (compiled.compilations, plans()[-1].chunk_tokens) == (1, 8)
     assert not compiled.whole_values(VOCABULARY)
+
+
+def test_a_pad_of_the_tokens_with_a_symbolic_value(device):
+    compat.apply("min_cut", min_sequence=32, chunk_tokens=8)
+    layer, x = nn.Linear(WIDTH, WIDTH, device=device), torch.randn(2, 33, WIDTH, device=device)
+
+    def loss(x):
+        return layer(torch.constant_pad_nd(layer(x)[:, 1:], (0, 0, 1, 0), x.shape[1])).square().mean()
+
+    got, want = (gradients(each, [x], layer.parameters()) for each in (Partitioned(loss, dynamic=True), loss))
+    assert relative_error(got, want) <= 1e-5
 
 
 def test_flat_rows_are_tokens_only_when_an_option_says_so(device):

@@ -1,5 +1,6 @@
 """Turn a program's steps into a function of one chunk, compiled once for chunks of any length."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 from torch._dynamo import eval_frame
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from compat._engine.versions import torch_matches
 from compat.long_context._chunk.program import (
     CHUNK_LENGTH,
     Constant,
@@ -106,7 +109,9 @@ def _compile(
             for *shapes, dtype, device in layouts
         ]
     # Inductor's disk cache serves only graphs whose guards it can hand to a tracing context.
-    with tracing(TracingContext(mode)):
+    # Before 2.8, a hit in it raises outside a metrics context.
+    metrics = get_metrics_context() if torch_matches("<2.8") else contextlib.nullcontext()
+    with tracing(TracingContext(mode)), metrics:
         run = torch._inductor.compile(graph, [*symbols, *examples], dict(_INDUCTOR_OPTIONS))
     guards = shape_env.produce_guards_expression(symbols)
     return _Variant(run, lambda sizes: not guards or shape_env.evaluate_guards_expression(guards, sizes))

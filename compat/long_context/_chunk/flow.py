@@ -36,6 +36,11 @@ def _is_worthwhile(node: Node, split: Split, length: int) -> bool:
     return missing < length - 1 and all(ops.kind(source) is not Kind.RANDOM for source in read.operands(node))
 
 
+def _drops_integers(node: Node, split: Split) -> bool:
+    """The body computes on the dropped tokens too, and theirs may be no valid index or divisor."""
+    return split.cut is not None and split.cut.part is None and not read.is_float(node)
+
+
 def _fits(node: Node, split: Split, tokens: exact.Size) -> bool:
     axes = zip([node, *read.operands(node)], [split.result, *split.operands], strict=True)
     return all(axis is None or axis.fits(value, tokens) for value, axis in axes)
@@ -53,6 +58,7 @@ class Flow:
             elif (
                 (split := token_split(node, axes))
                 and _is_worthwhile(node, split, length)
+                and not _drops_integers(node, split)
                 and _fits(node, split, symbols.tokens)
                 and symbols.can_describe(node)
             ):

@@ -1,7 +1,7 @@
 """Write the program for one loop.
 
 In the body every value has all the chunk's tokens. Where a slice of the sequence lacks some, they hold
-copies of a neighbour's inputs. What is computed from those is masked before any sum, and is never stored.
+other values. What is computed from those is masked before any sum or use as an index, and is never stored.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from compat._graph import exact, read
 from compat._graph.axes import Axis, Split
-from compat._graph.rules import rule_of
+from compat._graph.rules import Kind, rule_of
 from compat.long_context._chunk.flow import Flow, Read
 from compat.long_context._chunk.program import (
     CHUNK_LENGTH,
@@ -157,11 +157,10 @@ class Lowering:
         """The values that give the node's result: one, or a product's two factors."""
         split, reads = self._flow.splits[node], self._flow.reads(node)
         operands: list[Argument] = [self._values[each] for each in reads]
-        if not split.result:
-            operands = [
-                self._where_present(value, each.source, each.axis, 0) if each.axis else value
-                for value, each in zip(operands, reads, strict=True)
-            ]
+        takes_indices = rule_of(node).kind in (Kind.LOOKUP, Kind.SCATTER)
+        for place, (source, axis) in enumerate(reads):
+            if axis and (not split.result or (takes_indices and not read.is_float(source))):
+                operands[place] = self._where_present(operands[place], source, axis, 0)
         if is_product(node, split):
             return operands
         value: Any = self._call(node, split, operands)

@@ -11,7 +11,7 @@ from compat._graph import hints, ops, read
 from compat._graph.rules import Kind
 from compat.long_context._analysis.facts import Facts
 from compat.long_context._analysis.padding import unpadded
-from compat.long_context._save import exposed
+from compat.long_context._save import exposed, ties
 from compat.long_context._save.masks import is_dropout_mask
 from compat.long_context._save.verdict import Verdict
 
@@ -66,6 +66,7 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
     # After a loss the backward needs the last matmul's result at once. Only in chunks does rebuilding it pay.
     head = list(filter(ops.is_matmul, forward))[-1:] if facts.ends_in_loss and not chunked else []
     keep = {*waypoints, *head, *_would_multiply(forward), *filter(is_dropout_mask, forward)}
+    keep |= ties.compared_exactly(forward)
 
     verdicts: dict[Node, Verdict] = {}
     for node in forward[:end]:
