@@ -18,7 +18,7 @@ INTEGRATION = "2.9"
 BENCHMARKED = "2.13"
 # The oldest release whose wheel is built for CUDA 13, which the simulated device answers for.
 SIMULATED = "2.11"
-# The releases on which `check` is compared with what real torch does.
+# The releases on which `check` is compared with what real torch does. The packages are used on the last.
 COMPARED = ["2.6", "2.11", "2.16"]
 
 nox.needs_version = ">=2025.2.9"
@@ -145,14 +145,19 @@ def third_party(session: nox.Session, minor: str) -> None:
 
 
 @nox.session(name="old-packages", python=PYTHON)
-@nox.parametrize("minor", COMPARED, ids=COMPARED)
-def old_packages(session: nox.Session, minor: str) -> None:
+def old_packages(session: nox.Session) -> None:
     """Use packages from the time of torch 2.6 with and without the patches, and hold `check` to the truth."""
-    requirements = [f"torch=={TORCH[minor]}", *GROUPS["test"], *GROUPS["old-packages"], "onnxscript"]
-    with environment(session, *requirements) as arguments:
+    requirements = [*GROUPS["test"], *GROUPS["old-packages"], "onnxscript"]
+    with environment(session, f"torch=={TORCH[COMPARED[0]]}", *requirements) as arguments:
+        session.env.update(OMP_NUM_THREADS="1", COMPARISONS=str(Path(session.create_tmp()).resolve()))
+        for minor in COMPARED:
+            session.install(f"torch=={TORCH[minor]}", *requirements, env={"DS_BUILD_OPS": "0"})
+            session.run(
+                "python", "tests/old_packages/compare.py", f"{session.env['COMPARISONS']}/{minor}.json"
+            )
         # The default suite skips the exports among the latter, for want of onnxscript.
         paths = "--override-ini=testpaths=tests/old_packages tests/patches/test_old_arguments.py"
-        session.run("pytest", "-s", paths, *arguments, env={"OMP_NUM_THREADS": "1"})
+        session.run("pytest", "-s", paths, *arguments)
 
 
 @nox.session(python=PYTHON)

@@ -12,9 +12,15 @@ from compat._engine import versions
 CERTAIN, NONE = Guard(is_certain=True), Guard()
 
 _ASKS_OF_THE_RELEASE = re.compile(
-    r"(?<![a-z])(?i:version)|(?<=[a-z])Version|VERSION|^TYPE_CHECKING$|^(torch_matches|find_spec|importorskip)$"
+    r"(?<![a-z])(?i:version)|(?<=[a-z])Version|VERSION|^TYPE_CHECKING$|^torch_matches$"
     r"|(?i:(torch|(?<![a-z])pt)(_?\d|\w*?_(\d|(ge|gt|le|lt|eq|ver)(?![a-z])|greater|less|at_?least|major|minor|after|before)))"
 )
+_ASKS_FOR_A_PACKAGE = re.compile(r"(?i)available|installed|^_?(has|have|with)_")
+_ABOUT_TORCH = re.compile(
+    r"(?i:torch(?![a-uw-z]|vision)|(?<![a-z])pt(?![a-z]))|Torch[A-Z]|__version__|TYPE_CHECKING"
+    r"|\b(hasattr|getattr|dir|vars|signature|getfullargspec)\("
+)
+_TORCH_REQUIREMENT = re.compile(r"torch *($|[<>=~!])")
 _LEAVES = ast.Name | ast.Constant
 _RELEASE_NUMBER = re.compile(r"(\d+)\.(\d+)")
 # What a missing name or a refused argument raises, and their bases.
@@ -26,8 +32,12 @@ def last_name(node: ast.AST | None) -> str:
 
 
 @functools.cache
-def _asks_of_the_release(name: str) -> bool:
+def asks_of_the_release(name: str) -> bool:
     return bool(_ASKS_OF_THE_RELEASE.search(name))
+
+
+def _names_torch_as_a_requirement(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and bool(_TORCH_REQUIREMENT.match(str(node.value)))
 
 
 def parts_of(test: ast.AST) -> list[ast.AST]:
@@ -47,7 +57,7 @@ def guard_of(test: ast.AST, is_imported: Callable[[ast.AST], bool]) -> Guard:
     names = set()
     for node in parts_of(test):
         if name := last_name(node):
-            if _asks_of_the_release(name):
+            if asks_of_the_release(name):
                 return CERTAIN
             names.add(name)
         elif isinstance(node, ast.Call) and node.args:
@@ -56,7 +66,19 @@ def guard_of(test: ast.AST, is_imported: Callable[[ast.AST], bool]) -> Guard:
             asks = has_default or asker in ("hasattr", "dir", "vars", "signature", "getfullargspec")
             if asks and is_imported(node.args[0]):
                 return CERTAIN
+            if asker in ("find_spec", "importorskip") and "torch." in ast.unparse(node.args[0]):
+                return CERTAIN
+            if _names_torch_as_a_requirement(node.args[0]) and _RELEASE_NUMBER.search(ast.unparse(test)):
+                return CERTAIN
     return Guard(names=frozenset(names))
+
+
+def guard_of_flag(value: ast.AST, is_imported: Callable[[ast.AST], bool]) -> Guard:
+    """A flag travels far, so one that is made of another package's version must not count."""
+    guard = guard_of(value, is_imported)
+    if guard.is_certain and not _ABOUT_TORCH.search(ast.unparse(value)):
+        return Guard(names=frozenset(map(last_name, parts_of(value))) - {""})
+    return guard
 
 
 def only_rules_out_older_releases(test: ast.AST) -> bool:
@@ -68,6 +90,20 @@ def only_rules_out_older_releases(test: ast.AST) -> bool:
     values = [[part.value for part in pair if isinstance(part, ast.Constant)] for pair in pairs]
     minors += [(pair[0], pair[1]) for pair in values if [type(value) for value in pair] == [int, int]]  # type: ignore[misc]
     return bool(minors) and max(minors) < versions.minor_of(versions.TESTED_RELEASES[0])
+
+
+def asks_for_another_package(guard: Guard) -> bool:
+    """That guards nothing of torch's own, but the package may add names to torch."""
+    return any(map(_ASKS_FOR_A_PACKAGE.search, guard.names))
+
+
+def only_imports_other_packages(block: list[ast.stmt]) -> bool:
+    """Such as `import apex` and `HAS_APEX = True`: whether that fails says nothing of torch."""
+    imports = [
+        s for s in block if isinstance(s, ast.Import) or (isinstance(s, ast.ImportFrom) and not s.level)
+    ]
+    flags = [s for s in block if isinstance(s, ast.Assign) and isinstance(s.value, ast.Constant)]
+    return len(imports + flags) == len(block) and not any("torch" in ast.unparse(s) for s in imports)
 
 
 def catches_a_break(exceptions: Iterable[ast.expr | None]) -> bool:

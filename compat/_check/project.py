@@ -31,7 +31,7 @@ def check(paths: list[str], specifier: str = "") -> Report:
         for use in facts.uses:
             if use.is_silenced:
                 counts["silenced"] += 1
-            elif use.guard.is_certain or use.guard.names & own_flags:
+            elif use.guard.is_certain or use.guard.names & own_flags or _may_be_anothers(use, judge):
                 counts["guarded"] += 1
             else:
                 judgement = judge.judge(use.demand)
@@ -53,6 +53,10 @@ def _select(releases: list[str], specifier: str) -> list[str]:
     if selected := [release for release in releases if versions.torch_matches(specifier, release)]:
         return selected
     raise ValueError(f"no known release matches {specifier!r}; they are {', '.join(releases)}")
+
+
+def _may_be_anothers(use: Use, judge: Judge) -> bool:
+    return guards.asks_for_another_package(use.guard) and judge.no_release_has(use.demand.reference)
 
 
 def _is_assigned_before(use: Use, name: str, facts: FileFacts) -> bool:

@@ -69,7 +69,8 @@ class Torch:
             if not member and (submodule := self.entry(entries.IMPORTABLE, str(path))):
                 member = Member(entries.IMPORTABLE, str(path), submodule)
             if not member:
-                is_open = self.member(found.namespace, entries.OPEN) or name.endswith("__")
+                is_pythons = found.kind == entries.MODULE and name.endswith("__")
+                is_open = is_pythons or self.member(found.namespace, entries.OPEN)
                 return None if is_open else Missing(path, found.namespace)
             found = member
         return found

@@ -65,8 +65,10 @@ def _parameters(demand: Demand, call: Arguments, found: Member, torch: Torch) ->
         return torch.constructor(found.namespace), call
     if found.name == "__init__":
         owner = torch.resolve(demand.reference.parent())
-        if not isinstance(owner, Member) or not (demand.on_instance or call.positional):
+        if not isinstance(owner, Member) or owner.kind != entries.CLASS:
             return entries.UNKNOWN, call
+        if not (demand.on_instance or call.positional):
+            return "self,**others", call
         given = call if demand.on_instance else replace(call, positional=call.positional - 1)
         return torch.constructor(owner.namespace), given
     if demand.on_instance and signatures.split(found.parameters)[:1] == ["self"]:

@@ -54,8 +54,8 @@ class Walker(ast.NodeVisitor):
     def sight(self, node: ast.Import | ast.ImportFrom | ast.Attribute | ast.Call) -> None:
         self.sightings.append(Sighting(node, self.scope, self.guard, self.cell))
 
-    def guard_of(self, test: ast.AST) -> Guard:
-        guard = guards.guard_of(test, self.is_imported)
+    def guard_of(self, test: ast.AST, *, is_flag: bool = False) -> Guard:
+        guard = (guards.guard_of_flag if is_flag else guards.guard_of)(test, self.is_imported)
         for node in guards.parts_of(test) if guard.names else ():
             if isinstance(node, ast.Attribute) and self.is_imported(node):  # utils.HAS_FLEX
                 self.facts.imported.setdefault(node.attr, node.attr)
@@ -84,6 +84,8 @@ class Walker(ast.NodeVisitor):
     def bind_import(self, name: str, original: str, reference: Reference) -> None:
         self.scope.bind(name, reference if is_torch(reference.module) else Unresolved.NOT_TORCH)
         self.facts.imported[name] = original
+        if str(reference) == "torch.__version__":
+            self.facts.flags[name] = guards.CERTAIN
         self.facts.packages.add(reference.module.partition(".")[0])
 
     def visit_Name(self, node: ast.Name) -> None:
@@ -204,8 +206,10 @@ class Walker(ast.NodeVisitor):
     def visit_Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
         name = guards.last_name(getattr(node.value, "func", None))
-        if name.lstrip("_").startswith(("require", "check", "assert", "importorskip")):
+        if name.lstrip("_").startswith(("require", "check", "assert")):
             self.guard_the_rest(node.value, self.guard_of(ast.Name(name)))
+        elif name == "importorskip":
+            self.guard_the_rest(node.value, self.guard_of(node.value))
 
     def guard_the_rest(self, test: ast.expr, guard: Guard) -> None:
         if not guards.only_rules_out_older_releases(test):
@@ -224,6 +228,7 @@ class Walker(ast.NodeVisitor):
 
     def visit_Try(self, node: ast.Try) -> None:
         catches = guards.catches_a_break(handler.type for handler in node.handlers)
+        catches = catches and not guards.only_imports_other_packages(node.body)
         self.visit_all([*node.body, *node.handlers, *node.orelse], guards.CERTAIN if catches else guards.NONE)
         self.visit_all(node.finalbody)
         tries_a_part_of_torch = any(
@@ -256,13 +261,16 @@ class Walker(ast.NodeVisitor):
         if isinstance(value, ast.Constant) and isinstance(value.value, bool | None):
             guard = self.guard
         elif isinstance(value, ast.Compare | ast.BoolOp | ast.UnaryOp | ast.Name):
-            guard = self.guard_of(value)
+            guard = self.guard_of(value, is_flag=True)
         elif not isinstance(value, ast.Call | ast.Subscript | ast.Attribute):
             return
         elif scope and not scope.parent:
-            guard = self.guard_of(value)
-        else:  # most locals are data, so only a direct question counts
-            guard = guards.CERTAIN if guards.guard_of(value, self.is_imported).is_certain else guards.NONE
+            guard = self.guard_of(value, is_flag=True)
+        else:
+            guard = guards.guard_of_flag(value, self.is_imported)
+            # Most locals are data. One about some version stays, as that may turn out to be torch's.
+            if not (guard.is_certain or any(map(guards.asks_of_the_release, guard.names))):
+                return
         if name and (guard.is_certain or guard.names):
             self.facts.flags[name] = self.facts.flags.get(name, guards.NONE) | guard
             if scope and not scope.parent:

@@ -34,6 +34,11 @@ RING = "torch.distributed.tensor.experimental"
         "if torch.__version__ < (2, 1): raise ImportError\ntorch.jit.script(f)",
         "def f():\n  if not hasattr(torch, 'x'): return\ndef g(): torch.jit.script(f)",
         "torch.jit.script('# compat: ignore')",
+        "try:\n  import apex\n  HAS_APEX = True\nexcept ImportError: HAS_APEX = False\n"
+        "if HAS_APEX: torch.jit.script(f)",
+        "try: from apex import script\nexcept ImportError: from torch.jit import script",
+        "def has_ao(): return parse(metadata.version('torchao')) > NEW\nif has_ao(): torch.jit.script(f)",
+        "if find_spec('apex'): torch.jit.script(f)",
     ],
 )
 def test_each_way_to_use_a_name_is_reported_once(findings, source):
@@ -71,6 +76,18 @@ def test_each_way_to_use_a_name_is_reported_once(findings, source):
         "torch._C._cuda_getDeviceCount(), torch.distributed.ProcessGroupNCCL, torch.cuda.nvtx.range_push('')",
         "torch._C._mps_get_default_generator(), torch.distributed.ProcessGroupMPI",
         "torch.distributed.fsdp.FullyShardedDataParallel, torch._dynamo.config.suppress_errors",
+        "OLD = RequirementCache('torch<2.16')\nif OLD: torch.jit.script(f)",
+        "OLD = installed('torch') < '2.16'\nif OLD: torch.jit.script(f)",
+        "from torch import __version__\nOLD = __version__ < '2.16'\nif OLD: torch.jit.script(f)",
+        "import torch as th\nOLD = th.__version__ < '2.16'\nif OLD: torch.jit.script(f)",
+        "from torch import __version__ as v\nif v < '2.16': torch.jit.script(f)",
+        "def f():\n  raw = metadata.version('torch')\n  now = Version(raw)\n"
+        "  if now < Version('2.16'): torch.jit.script(g)",
+        "def f():\n  raw = torch.__version__\n  now = Version(raw)\n  if now < LAST: torch.jit.script(g)",
+        "if is_npu_available(): torch.version.cann",
+        "if find_spec('torch.jit.supported_ops'): torch.jit.script(f)",
+        "pytest.importorskip('torch.jit.supported_ops')\ntorch.jit.script(f)",
+        "torch.__file__, torch.nn.__dict__, torch.nn.Linear.__name__, torch.nn.Linear.__call__",
         "torch.npu.synchronize(), torch.ops.mine.op(), torch.classes.mine.Thing",
         "torch.backends.flags_frozen(), torch.backends.cudnn.benchmark",
         "torch.backends.cuda.matmul.allow_tf32",

@@ -1,33 +1,16 @@
-"""`check`, which reads an index, against the torch that is installed."""
+"""Judge what `compare.py` found on each release. The unit is a line of source on one release."""
 
-import importlib.util
+import json
+import os
 from pathlib import Path
-
-import brief_uses
-import torch
-import truth
-
-from compat._check.project import check
-
-FOLDERS = [Path(importlib.util.find_spec(package).origin).parent for package in brief_uses.USES]
 
 
 def test_check_finds_the_breaks_and_little_else():
-    report = check(list(map(str, FOLDERS)), torch.__version__)
-    found = {(finding.path, finding.place.line): finding for finding in report.findings}
-    uses = [
-        (str(file), use) for root in FOLDERS for file in root.rglob("*.py") for use in truth.uses_in(file)
-    ]
-    breaks = {(path, use.line): use.name for path, use in uses if use.breaks and not use.is_guarded}
-    missed, false = sorted(breaks.keys() - found.keys()), sorted(found.keys() - breaks.keys())
-    for path, line in missed:
-        print(f"missed: {path}:{line}: {breaks[path, line]}")
-    for place in false:
-        print(f"false: {found[place]}")
-    print(
-        f"torch {torch.__version__}: {len(uses)} uses resolved; {len(breaks)} lines break unguarded, "
-        f"{len(missed)} of them missed; {len(found)} lines reported, {len(false)} of them false"
-    )
+    comparisons = [json.loads(file.read_text()) for file in Path(os.environ["COMPARISONS"]).glob("*.json")]
+    assert len(comparisons) >= 3
+    breaks, found = (sum(comparison[key] for comparison in comparisons) for key in ("breaks", "found"))
+    missed, false = (sum(len(comparison[key]) for comparison in comparisons) for key in ("missed", "false"))
+    print(f"{breaks} unguarded breaks, {missed} missed; {found} findings, {false} false")
     assert breaks
-    assert len(missed) <= 0.05 * len(breaks)
-    assert len(false) <= 0.02 * len(found)
+    assert missed <= 0.05 * breaks
+    assert false <= 0.02 * found

@@ -7,15 +7,12 @@ import brief_uses
 import pytest
 from support.processes import python
 
-import compat
-
 
 @pytest.mark.parametrize("package", brief_uses.USES)
 def test_it_works_with_the_patches(package, tmp_path):
     python(brief_uses.__file__, package, "--patched", cwd=tmp_path)
 
 
-@pytest.mark.skipif(compat.torch_matches("<2.16"), reason="most breaks came with 2.16")
 def test_many_fail_without_them(tmp_path):
     failed = set()
     for package in brief_uses.USES:

@@ -13,12 +13,14 @@ import re
 import warnings
 from dataclasses import dataclass
 
+# `is_xpu_available` imports Intel's extension, which adds names to torch.xpu.
 GUARD = re.compile(
-    r"version|hasattr|TYPE_CHECKING|torch_?\d|torch_\w*(greater|less|_ge_|_lt_)", re.IGNORECASE
+    r"version|hasattr\((?!self)|TYPE_CHECKING|is_xpu_available|torch_?\d|_PT\d|torch_\w*(greater|less|after|_ge_|_lt_)",
+    re.IGNORECASE,
 )
 CATCHES = re.compile(r"ImportError|ModuleNotFoundError|AttributeError|TypeError|\b(Base)?Exception")
-# Each appears once that device's package is imported.
-DEVICES = re.compile(r"torch\.(\w+\.)*(npu|mlu|musa|hpu|xla|sdaa)\b")
+# These appear once another package is imported: a device's, or one that registers operators.
+ADDED = re.compile(r"torch\.((\w+\.)*(npu|mlu|musa|hpu|xla|sdaa|cann)\b|ops\.(?!aten\.))")
 ABSENT, OPAQUE = object(), object()
 
 
@@ -28,6 +30,7 @@ class Use:
     name: str
     breaks: bool
     is_guarded: bool
+    assigns: bool
 
 
 @functools.cache
@@ -167,5 +170,6 @@ def uses_in(file):
             reader = Reader(ast.parse(source))
             for node in reader.parents:
                 for name, breaks in reader.judge(node):
-                    breaks = breaks and not DEVICES.match(name)
-                    yield Use(node.lineno, name, breaks, breaks and reader.is_guarded(node))
+                    assigns = isinstance(getattr(node, "ctx", None), ast.Store) and not breaks
+                    breaks = breaks and not ADDED.match(name)
+                    yield Use(node.lineno, name, breaks, breaks and reader.is_guarded(node), assigns)
