@@ -31,7 +31,7 @@ def of(size: int | torch.SymInt) -> Size:
 
 def shape(node: Node) -> tuple[Size, ...]:
     """Of the node's first tensor."""
-    return next((tuple(map(of, tensor.shape)) for tensor in read.tensors(node)), ())
+    return read.shape(node, of)
 
 
 def strides(tensor: torch.Tensor) -> tuple[Size, ...]:
@@ -85,6 +85,8 @@ def symbols(size: Size) -> set[sympy.Symbol]:
 
 def terms(size: Size) -> list[tuple[int, list[sympy.Symbol]]]:
     """A polynomial's coefficients, each with the symbols that it multiplies, repeats included."""
+    if isinstance(size, int):
+        return [(size, [])]
     found = []
     for term in sympy.sympify(size).as_ordered_terms():
         coefficient, factors = term.as_coeff_mul()

@@ -1,20 +1,28 @@
 """Count FLOPs: by torch's formulas, and by ours where it has none that holds on every release."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 
 from compat._graph import hints, read
+
+
+@functools.lru_cache(maxsize=1024)
+def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    with _disable_current_modes():  # or it would be a fake tensor of one compilation
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _stand_in(source: Node) -> Any:
     """A formula compares sizes, which for symbolic ones would add guards."""
     value = source.meta.get("val")
     if isinstance(value, torch.Tensor):
-        return torch.empty(hints.shape(source), dtype=value.dtype, device="meta")
+        return _blank(hints.shape(source), value.dtype)
     return hints.of(value) if isinstance(value, torch.SymInt) else value
 
 
@@ -28,7 +36,7 @@ def by_torch(node: Node) -> int:
     if not (formula := _formula(node)) or any(map(hints.has_unknown_size, [node, *node.all_input_nodes])):
         return 0
     args, kwargs = map_arg((node.args, node.kwargs), _stand_in)
-    results = [torch.empty([*map(hints.of, each.shape)], device="meta") for each in read.tensors(node)]
+    results = [_blank(read.sizes(each, hints.of), each.dtype) for each in read.tensors(node)]
     return int(formula(*args, **kwargs, out_val=results[0] if len(results) == 1 else results))
 
 

@@ -37,7 +37,7 @@ def of(size: Any) -> int:
 
 def shape(node: Node) -> tuple[int, ...]:
     """Of the node's first tensor."""
-    return next((tuple(map(of, tensor.shape)) for tensor in read.tensors(node)), ())
+    return read.shape(node, of)
 
 
 def numel(node: Node) -> int:
@@ -45,7 +45,7 @@ def numel(node: Node) -> int:
 
 
 def nbytes(node: Node) -> int:
-    return sum(math.prod(map(of, tensor.shape)) * tensor.dtype.itemsize for tensor in read.tensors(node))
+    return sum(math.prod(read.sizes(tensor, of)) * tensor.dtype.itemsize for tensor in read.tensors(node))
 
 
 def is_unknown(size: Any) -> bool:

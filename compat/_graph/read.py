@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -61,12 +61,22 @@ def tensors(node: Node) -> list[torch.Tensor]:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
         return [value]
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    leaves = tree_leaves(value) if isinstance(value, tuple | list | dict) else ()
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def sizes(tensor: torch.Tensor, convert: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """`convert` is spared where all are ints, as planning asks this more than anything else."""
+    return tuple(map(convert, tensor.shape) if tensor._has_symbolic_sizes_strides else tensor.shape)
+
+
+def shape(node: Node, convert: Callable[[Any], Any]) -> tuple[Any, ...]:
+    return sizes(found[0], convert) if (found := tensors(node)) else ()
 
 
 def rank(node: Node) -> int:
     """Of the node's first tensor."""
-    return next((tensor.ndim for tensor in tensors(node)), 0)
+    return found[0].ndim if (found := tensors(node)) else 0
 
 
 def is_float(node: Node) -> bool:

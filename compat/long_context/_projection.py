@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from compat._engine import registry
 from compat._engine.declaration import parse_options
@@ -54,7 +55,8 @@ def project(
 
     try:
         traced = aot_function(call, refuse, partition_fn=plan_and_stop, decompositions=select_decomp_table())
-        with edits_in_force(parsed), torch.enable_grad():
+        # As under Dynamo, no Python is generated for graphs that never run.
+        with edits_in_force(parsed), torch.enable_grad(), _use_lazy_graph_module(True):
             traced(
                 {**dict(model.named_parameters()), **dict(model.named_buffers())},
                 tuple(args),

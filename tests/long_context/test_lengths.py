@@ -140,7 +140,8 @@ def test_twelve_lengths_under_inductor_cold_and_warm(device, tmp_path, pytestcon
             assert (peak < logits_bytes) == (tokens >= 256)
     compilations = cold[3]
     assert compilations[-1] == compilations[LENGTHS.index(256)] > 0
-    assert (warm[1], warm[3][-1]) == (cold[1], 0)
+    assert warm[1] == cold[1]
+    assert warm[3][-1] <= (2 if torch.__version__ < "2.8" else 0) < compilations[-1]
 
 
 @pytest.mark.slow

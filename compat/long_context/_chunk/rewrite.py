@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _make_graph_module
 
 from compat._graph import exact, hints, read
 from compat._graph.axes import Axis
@@ -94,7 +95,7 @@ class Stages:
                 )
                 copies[node].meta = dict(node.meta)
         graph.lint()
-        rewritten = GraphModule(self._module, graph)
+        rewritten = _make_graph_module(self._module, graph)  # its code is written when it is needed
         rewritten.meta.update(self._module.meta)
         return Rewritten(rewritten, calls)
 

@@ -29,6 +29,8 @@ class Symbols:
         self._origins.update({size: (node, None) for node in inputs if (size := _size_in(node)) is not None})
 
     def is_known(self, size: exact.Size) -> bool:
+        if isinstance(size, int):
+            return True
         return exact.is_polynomial(size) and exact.symbols(size) <= self._origins.keys()
 
     def is_derived(self, node: Node) -> bool:
@@ -43,7 +45,7 @@ class Symbols:
         for value in (node, *read.operands(node)):
             if any(tensor.layout != torch.strided for tensor in read.tensors(value)):
                 return False
-            sizes += [exact.of(size) for tensor in read.tensors(value) for size in tensor.shape]
+            sizes += [size for tensor in read.tensors(value) for size in read.sizes(tensor, exact.of)]
         if not ops.is_view(node):
             sizes += [step for tensor in read.tensors(node) for step in exact.strides(tensor)]
         arguments = tree_leaves(map_arg((node.args, dict(node.kwargs)), lambda source: None))
