@@ -57,9 +57,9 @@ class _OfSampler(OldArgument):
 
     def __call__(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         sampler, *rest = args
-        kind = type(sampler)
+        kind: Any = type(sampler)
         if issubclass(kind, Sampler) and super(Sampler, kind).__init__ is not object.__init__:  # type: ignore[misc]
-            return super(Sampler, sampler).__init__(*rest, **kwargs)
+            return super(Sampler, sampler).__init__(*rest, **kwargs)  # type: ignore[misc]
         if kind.__new__ is not object.__new__ and kind.__init__ is Sampler.__init__:
             return None  # the arguments were for `__new__`, as those of a tuple are
         return super().__call__(original, *args, **kwargs)

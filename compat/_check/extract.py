@@ -10,7 +10,6 @@ import dis
 import enum
 import importlib
 import inspect
-import itertools
 import re
 import sys
 import warnings
@@ -52,12 +51,12 @@ def _is_torchs(name: object) -> bool:
 
 
 def _words(parameters: list[Parameter]) -> Iterator[str]:
-    for before, parameter in itertools.pairwise([None, *parameters]):
-        if parameter.kind is Parameter.KEYWORD_ONLY and not (
-            before and before.kind >= Parameter.VAR_POSITIONAL
-        ):
+    has_star = False
+    for parameter in parameters:
+        if parameter.kind is Parameter.KEYWORD_ONLY and not has_star:
             yield "*"
-        stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        has_star = parameter.kind >= Parameter.VAR_POSITIONAL
+        stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(parameter.kind.name, "")
         yield stars + parameter.name + "=" * (parameter.default is not Parameter.empty)
 
 

@@ -19,7 +19,8 @@ def split_chain(node: ast.AST) -> tuple[ast.AST, tuple[str, ...]]:
     """`a.b.c` gives the node `a` and `("b", "c")`."""
     attributes: tuple[str, ...] = ()
     while isinstance(node, ast.Attribute):
-        node, attributes = node.value, (node.attr, *attributes)
+        attributes = (node.attr, *attributes)
+        node = node.value
     return node, attributes
 
 

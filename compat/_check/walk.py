@@ -238,7 +238,7 @@ class Walker(ast.NodeVisitor):
         if catches and tries_a_part_of_torch and all(guards.leaves(h.body) for h in node.handlers):
             self.guard = guards.CERTAIN
 
-    visit_TryStar = visit_Try
+    visit_TryStar = visit_Try  # type: ignore[assignment]
 
     def visit_With(self, node: ast.With) -> None:
         self.visit_all(node.items)

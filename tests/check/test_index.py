@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.processes import script
 
-from compat._check import entries, signatures
+from compat._check import entries, extract, signatures
 from compat._check.index import FILE, Index
 from compat._check.resolve import Member, Missing, Torch
 from compat._check.uses import Reference
@@ -54,3 +54,12 @@ def test_a_release_extends_it_and_replaces_its_own_minor():
 def test_importing_and_applying_never_load_it(tmp_path):
     source = "import sys, compat.__main__\ncompat.apply_all()\nprint(*sys.modules)"
     assert "compat._check" not in script(source, tmp_path).stdout
+
+
+def test_parameters_are_written_as_the_checker_reads_them():
+    def keyword_only(self, a, b=1, *, c, d=2): ...
+
+    def starred(a, *rest, b, **others): ...
+
+    assert extract._parameters(keyword_only, skip_first=True) == "a,b=,*,c,d="
+    assert extract._parameters(starred, skip_first=False) == "a,*rest,b,**others"

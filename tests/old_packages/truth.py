@@ -53,7 +53,7 @@ def load(module):
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        return ABSENT if error.name.partition(".")[0] == "torch" else OPAQUE
+        return ABSENT if (error.name or "").partition(".")[0] == "torch" else OPAQUE
     except Exception:
         return OPAQUE
 
