@@ -14,10 +14,14 @@ jobs:
     with:
       slow: true
 
-  third-party:
+  outside-code:
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [third-party, old-packages]
     runs-on: ubuntu-latest
     timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: uvx nox --sessions third-party -- --delete-env
+      - run: uvx nox --sessions ${{ matrix.session }} -- --delete-env

@@ -181,18 +181,18 @@ def scaled_mm(node: Node) -> Signature | None:
         return None
     rows, columns = exact.shape(node)
     labels: list[Labels] = []
-    for scale, label, by_row in zip(
-        scales, (["m", None], [None, None]), [(rows, 1), (1, columns)], strict=True
-    ):
+    for scale, label, by_row in zip(scales, ["m", None], [(rows, 1), (1, columns)], strict=True):
         if exact.product(exact.shape(scale)) == 1:
             labels.append([None] * rank(scale))
         elif exact.shape(scale) == by_row:
-            labels.append(list(label))
+            labels.append([label, None])
         else:
             return None
     # Partial results are rounded, which 8 bits cannot bear.
     inner = None if has_bias or node.meta["val"].dtype.itemsize == 1 else "k"
-    return Signature(["m", None], [["m", inner], [inner, None], *labels, *[[None]] * has_bias])
+    if has_bias:
+        labels.append([None])
+    return Signature(["m", None], [["m", inner], [inner, None], *labels])
 
 
 def embedding(node: Node) -> Signature:

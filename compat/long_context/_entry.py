@@ -95,9 +95,10 @@ def backend_with(options: Options, backend: Callable[..., Any]) -> Callable[...,
 
     def compat_min_cut(graph: GraphModule, inputs: Any, **settings: Any) -> Any:
         tagged = f"{tag} {cache_key(options)}|{torch.compiler.config.cache_key_tag or ''}"
+        config: Any = torch.compiler.config
         token = _models_options.set(options)
         try:
-            with edits_in_force(options), torch.compiler.config.patch(cache_key_tag=tagged):
+            with edits_in_force(options), config.patch(cache_key_tag=tagged):
                 return backend(graph, inputs, **settings)
         finally:
             _models_options.reset(token)

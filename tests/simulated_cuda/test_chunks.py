@@ -1,6 +1,5 @@
 """Chunks with CUDA's kernels and allocator."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

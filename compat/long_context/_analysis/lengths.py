@@ -13,7 +13,7 @@ from compat._graph import exact, hints, read, signatures
 from compat._graph.rules import rule_of
 
 
-def _declared_ranges(shape_env: Any) -> list[tuple[torch.SymInt, Any]]:
+def _declared_ranges(shape_env: Any) -> list[tuple[Any, Any]]:
     """The sizes for which `mark_dynamic` was given a `min` or a `max`. Torch forbids a guard on them."""
     return [
         (size, constraint.vr)

@@ -100,7 +100,7 @@ def _compile(
         return shape_env.create_symintnode(expression, hint=values[index], source=source)
 
     variables = [symbol(index) if value is None else value for index, value in enumerate(fixed)]
-    symbols = [variable for variable, value in zip(variables, fixed, strict=True) if value is None]
+    symbols: Any = [variable for variable, value in zip(variables, fixed, strict=True) if value is None]
     with FakeTensorMode(shape_env=shape_env) as mode:
         examples = [
             torch.empty_strided(

@@ -20,7 +20,8 @@ def _plan_memory(original: Callable[..., Any], *args: Any) -> Any:
     from torch._inductor import config
     from torch._inductor.virtualized import V
 
-    if not V.graph.module.graph.find_nodes(op="call_function", target=chunk_loop()):
+    module: Any = V.graph.module
+    if not module.graph.find_nodes(op="call_function", target=chunk_loop()):
         return original(*args)
     with config.patch(allow_buffer_reuse=False):
         return original(*args)

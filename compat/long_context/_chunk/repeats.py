@@ -4,7 +4,7 @@ A norm's backward reads the stream in fp32, the normed stream and its scaled cop
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from torch.fx import Node
 
@@ -12,7 +12,7 @@ from compat._graph import hints, read
 from compat._graph.rules import rule_of
 
 # The whole and pinned nodes behind each node's operands, and whether each flows in chunk by chunk.
-Sources = Mapping[Node, list[tuple[Node, bool]]]
+Sources = dict[Node, list[tuple[Node, bool]]]
 # A value this many times smaller, such as a norm's scale, costs nothing to carry.
 _SMALL = 8
 

@@ -63,7 +63,7 @@ class Symbols:
 
         total = None
         for coefficient, factors in exact.terms(size):
-            term = None if coefficient == 1 and factors else coefficient
+            term: Any = None if coefficient == 1 and factors else coefficient
             for symbol in factors:
                 origin, dim = self._origins[symbol]
                 value = copy_of(origin)
