@@ -88,11 +88,31 @@ def types(session: nox.Session) -> None:
 
 @nox.session(python=PYTHON)
 def bench(session: nox.Session) -> None:
-    """Run the long-context benchmark, or with `-- zero3` or `-- fsdp_overhead` another one."""
-    extras = ["matplotlib", "numpy", "setuptools", *GROUPS["integration"]]
-    with environment(session, f"torch=={TORCH[BENCHMARKED]}", *extras) as arguments:
-        name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "long_context"
-        session.run("python", "-m", f"benchmarks.{name}", *arguments)
+    """Run the Hugging Face benchmark, or another, such as `-- long_context`. Or add `-- --simulated`."""
+    is_simulated = "--simulated" in session.posargs
+    release = TORCH[SIMULATED if is_simulated else BENCHMARKED]
+    with environment(session, f"torch=={release}", *GROUPS["bench"], *GROUPS["integration"]) as given:
+        arguments = [word for word in given if word != "--simulated"]
+        name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "huggingface"
+        launcher = ["tests/simulated_cuda/run.py"] * is_simulated
+        session.run("python", *launcher, "-m", f"benchmarks.{name}", *arguments)
+
+
+@nox.session(python=PYTHON)
+def families(session: nox.Session) -> None:
+    """Try a tiny model of each family in transformers, and write docs/families.md."""
+    requirements = [f"torch=={TORCH[INTEGRATION]}", *GROUPS["test"], *GROUPS["integration"]]
+    with environment(session, *requirements, "timm") as names:  # for Gemma 3n's image tower
+        session.run("python", "-m", "support.families", *names, env={"PYTHONPATH": "tests"})
+
+
+@nox.session(name="oldest-transformers", python=PYTHON)
+def oldest_transformers(session: nox.Session) -> None:
+    """Test `compat.huggingface` on the oldest transformers that its extra allows."""
+    others = [name for name in GROUPS["integration"] if not name.startswith("transformers")]
+    requirements = [f"torch=={TORCH[INTEGRATION]}", "transformers==5.17.0", *GROUPS["test"], *others]
+    with environment(session, *requirements) as arguments:
+        pytest(session, "tests/huggingface", *arguments)
 
 
 @nox.session(python=PYTHON)

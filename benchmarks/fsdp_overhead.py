@@ -1,6 +1,6 @@
-"""Step time of a healthy FSDP2 job with `apply_all()`, as a ratio to stock torch in the same processes.
+"""Step time of healthy jobs with `apply_all()`, as a ratio to stock torch in the same processes.
 
-    python -m benchmarks.fsdp_overhead [--rounds N]
+    python -m benchmarks.fsdp_overhead [--rounds N] [--job fsdp|ddp|compile]...
 
 Each round times a stock step, a patched step and a second stock step of one model, in rotating order. The
 figure is the median of the rounds' ratios. The second stock step, the control, shows the noise.
@@ -8,48 +8,92 @@ figure is the median of the rounds' ratios. The second stock step, the control, 
 
 import argparse
 import functools
+import logging
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import compat
 from examples.fsdp_job import sharded_llama, train_step
+from examples.healthy_jobs import Job
 from examples.local_ranks import launch, rank_device
 
+_VARIANTS = ["stock", "patched", "control"]
 
-def _time_rounds(rounds: int) -> dict[str, list[float]]:
+# Takes the variant and a seed.
+Step = Callable[[str, int], object]
+
+
+def _fsdp() -> Step:
     model, optimizer = sharded_llama(rank_device(), width=64, layers=4)
-    seconds: dict[str, list[float]] = {"stock": [], "patched": [], "control": []}
-    names = list(seconds)
+    return lambda variant, seed: train_step(model, optimizer, seed, length=64)
+
+
+def _ddp() -> Step:
+    job = Job(rank_device(), ddp=True, width=64, layers=4)
+    return lambda variant, seed: job.step(2 * seed + dist.get_rank(), length=64)
+
+
+def _compiled() -> Step:
+    from torch._inductor.compile_fx import compile_fx
+
+    logging.getLogger("compat").setLevel(logging.ERROR)  # that compiled functions keep their graphs
+    job = Job(rank_device(), width=64, layers=4)
+    # A backend object of its own gives each variant its own graph, compiled at its first step.
+    forwards: dict[str, Any] = {
+        variant: torch.compile(job.model, backend=lambda graph, inputs: compile_fx(graph, inputs))
+        for variant in _VARIANTS
+    }
+
+    def step(variant: str, seed: int) -> float:
+        job.forward = forwards[variant]
+        return job.step(seed, length=64)
+
+    return step
+
+
+_JOBS = {"fsdp": (_fsdp, 2), "ddp": (_ddp, 2), "compile": (_compiled, 1)}
+
+
+def _time_rounds(build: Callable[[], Step], rounds: int) -> dict[str, list[float]]:
+    step = build()
+    seconds: dict[str, list[float]] = {variant: [] for variant in _VARIANTS}
     for number in range(rounds):
-        for name in names[number % 3 :] + names[: number % 3]:
-            if name == "patched":
+        for variant in _VARIANTS[number % 3 :] + _VARIANTS[: number % 3]:
+            if variant == "patched":
                 compat.apply_all(strict=True)
-            train_step(model, optimizer, number, length=64)  # warms what the switch disturbed
+            elif rank_device().type == "cpu":
+                compat.apply("gloo_avg")  # where it is selected, no FSDP2 job on gloo is healthy without it
+            step(variant, number)  # warms what the switch disturbed
             dist.barrier()
             start = time.perf_counter()
-            train_step(model, optimizer, number, length=64)
-            seconds[name].append(time.perf_counter() - start)
+            step(variant, number)
+            seconds[variant].append(time.perf_counter() - start)
             compat.revert_all()
     return seconds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Step time of FSDP2 with apply_all(), against stock torch.")
+    parser = argparse.ArgumentParser(description="Step time with apply_all(), against stock torch.")
     parser.add_argument("--rounds", type=int, default=45)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--job", action="append", choices=_JOBS, help="default: each of them")
+    arguments = parser.parse_args()
+    rounds = arguments.rounds
     if rounds < 1:
         parser.error("--rounds must be at least 1")
-    seconds = launch(functools.partial(_time_rounds, rounds), timeout=600 + 5 * rounds)[0]
-    print(f"torch {torch.__version__}, 2 ranks, {rounds} rounds")
-    print(f"stock step: {statistics.median(seconds['stock']) * 1e3:.1f} ms")
-    for name in ("patched", "control"):
-        ratio = statistics.median(
-            own / stock for own, stock in zip(seconds[name], seconds["stock"], strict=True)
-        )
-        print(f"{name} / stock: {ratio:.3f}")
+    print(f"torch {torch.__version__}, {rounds} rounds")
+    for name in arguments.job or _JOBS:
+        build, world = _JOBS[name]
+        timed = functools.partial(_time_rounds, build, rounds)
+        seconds = launch(timed, world=world, timeout=600 + 5 * rounds)[0]
+        print(f"{name}, world size {world}: stock step {statistics.median(seconds['stock']) * 1e3:.1f} ms")
+        for variant in ("patched", "control"):
+            ratios = (own / stock for own, stock in zip(seconds[variant], seconds["stock"], strict=True))
+            print(f"    {variant} / stock: {statistics.median(ratios):.3f}")
 
 
 if __name__ == "__main__":

@@ -14,16 +14,39 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from compat._engine import launch, probes, registry, report, versions
+from compat._engine.declaration import Patch
 from compat._engine.errors import PatchError
 
 
 def _status(arguments: argparse.Namespace) -> int:
     table = registry.status(arguments.torch)
-    print(json.dumps(table.as_dict(), indent=2, default=str) if arguments.json else table)
+    if arguments.json:
+        print(json.dumps(table.as_dict(), indent=2, default=str))
+    else:
+        print(table.table() if arguments.all else table)
     return 0
+
+
+def _examine_in_detail(patches: list[Patch], out: TextIO) -> list[probes.Finding]:
+    examined, findings = probes.examine(patches), []
+    for number in range(1, len(patches) + 1):
+        print(f"[{number}/{len(patches)}] ", end="", file=out, flush=True)
+        findings.append(next(examined))
+        print(findings[-1], file=out, flush=True)
+    return findings
+
+
+def _examine_briefly(patches: list[Patch], out: TextIO) -> list[probes.Finding]:
+    print(f"Running {len(patches)} probes ", end="", file=out, flush=True)
+    findings = []
+    for finding in probes.examine(patches):
+        findings.append(finding)
+        print(".", end="", file=out, flush=True)
+    print(f"\n{probes.summary(findings)}", file=out)
+    return findings
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -36,11 +59,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     # With --json, standard output holds the result alone.
     progress = sys.stderr if arguments.json else sys.stdout
     print(report.heading(version), file=progress)
-    examined, findings = probes.examine(patches), []
-    for number in range(1, len(patches) + 1):
-        print(f"[{number}/{len(patches)}] ", end="", file=progress, flush=True)
-        findings.append(next(examined))
-        print(findings[-1], file=progress, flush=True)
+    examine = _examine_in_detail if arguments.names or arguments.verbose else _examine_briefly
+    findings = examine(patches, progress)
     failed = [finding.patch.name for finding in findings if finding.verdict in ("broken", "missed")]
     print(f"Does not hold: {', '.join(failed)}" if failed else "No patch is broken.", file=progress)
     if arguments.json:
@@ -67,6 +87,14 @@ def _check(arguments: argparse.Namespace) -> int:
         gc.enable()
     print(json.dumps(found.as_dict(), indent=2) if arguments.json else found)
     return int(any(arguments.strict or not finding.is_mended for finding in found.findings))
+
+
+def _fit(arguments: argparse.Namespace) -> int:
+    from compat.huggingface._fit import fit
+
+    found = fit(arguments.model, arguments.tokens, arguments.batch_size, arguments.dtype)
+    print(json.dumps(asdict(found), indent=2) if arguments.json else found)
+    return 0
 
 
 def _prepare_run(arguments: argparse.Namespace, for_script: list[str]) -> Callable[[], None]:
@@ -123,10 +151,12 @@ def _parser() -> argparse.ArgumentParser:
         "status", parents=[reporting], help="show which patches are selected (default)"
     )
     status.add_argument("--torch", metavar="VERSION", help="for a release other than the installed one")
+    status.add_argument("--all", action="store_true", help="a line for each patch, with its symptom")
     status.set_defaults(command=_status)
     doctor = commands.add_parser("doctor", parents=[reporting], help="run the probes, stock and patched")
     doctor.add_argument("names", nargs="*", metavar="NAME", help="default: every selected patch")
     doctor.add_argument("--all", action="store_true", help="also the patches that are not selected")
+    doctor.add_argument("--verbose", action="store_true", help="each probe's results, as for a NAME")
     doctor.set_defaults(command=_doctor)
     check = commands.add_parser(
         "check", parents=[reporting], help="tell on which releases some source breaks"
@@ -135,6 +165,14 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--torch", default="", metavar="RANGE", help="only these releases, such as '>=2.9'")
     check.add_argument("--strict", action="store_true", help="exit with 1 also for what a patch mends")
     check.set_defaults(command=_check)
+    fit = commands.add_parser(
+        "fit", parents=[reporting], help="project a Hugging Face model's training memory"
+    )
+    fit.add_argument("model", metavar="MODEL", help="a name on the Hub, or a folder with a config.json")
+    fit.add_argument("--tokens", type=int, required=True, help="the length of a sequence")
+    fit.add_argument("--batch-size", type=int, default=1, help="sequences on one device (default: 1)")
+    fit.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    fit.set_defaults(command=_fit)
     run = commands.add_parser(
         "run", parents=[shared], allow_abbrev=False, help="apply the patches and run a script"
     )
@@ -145,6 +183,13 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="PATCH.OPTION=VALUE",
         help="a patch's option",
+    )
+    run.add_argument(
+        "--huggingface",
+        dest="imports",
+        action="append_const",
+        const="compat.patches._trainer",
+        help="give each Trainer's model to compat.huggingface.compile; options: --set huggingface.NAME=VALUE",
     )
     run.add_argument("--strict", action="store_true", help="stop unless every selected patch is in force")
     run.add_argument("-m", dest="module", action="store_true", help="the program is a module")

@@ -23,7 +23,7 @@ def render() -> str:
     for patch in registry.patches.values():
         mark = "x" if patch.edits else "!"
         marks = [mark * registry.is_in_range(patch, release) for release in versions.TESTED_RELEASES]
-        link = f" ([upstream]({patch.upstream}))" if patch.upstream else ""
+        link = f" ([report]({patch.upstream}))" if patch.upstream else ""
         rows.append([f"`{patch.name}`", *marks, f"`{patch.range}`", patch.summary + link])
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return f"{INTRODUCTION.format(releases=', '.join(versions.TESTED_RELEASES))}\n{table}"

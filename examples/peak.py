@@ -1,6 +1,7 @@
 """Measure the true peak of the allocator."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would report that it finds no GPU
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -42,6 +42,7 @@ def main() -> None:
     config = Config(layers=arguments.layers)
     logging.getLogger("compat").addHandler(logging.StreamHandler())
     logging.getLogger("compat.min_cut").setLevel(logging.INFO)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # on a CUDA toolkit with no GPU
 
     compat.apply("min_cut", chunk_tokens=arguments.chunk_tokens)
     print(compat.apply_all(strict=True))

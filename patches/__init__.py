@@ -1,4 +1,4 @@
-"""One module per patch, each with a `PATCH`. A name that starts with `_` is shared by probes."""
+"""One module per patch, each with a `PATCH`. A name that starts with `_` is shared by patches or probes."""
 
 import importlib
 import pkgutil

@@ -11,6 +11,15 @@ def ones_linear() -> torch.nn.Linear:
     return layer
 
 
+class TwoExperts(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.experts = torch.nn.ModuleList([ones_linear(), ones_linear()])
+
+    def forward(self, x: torch.Tensor, expert: int) -> Any:
+        return self.experts[expert](x).sum()
+
+
 def let_fsdp_run_on_cpu() -> None:
     """FSDP2 orders its work with two stream methods that the CPU stream of 2.6 lacks."""
     for name in ("record_event", "wait_event"):

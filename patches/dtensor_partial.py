@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
+from compat.patches._dtensor import forget_earlier_decisions
 
 _OPS = "torch.distributed.tensor._ops"
 
@@ -44,7 +46,9 @@ def _commutes_with_add(placement: Any, adds_scalar: bool) -> bool:
 # An in-place wrapper gets every argument by position, and 2.6 has the mesh in front.
 def _reduction(original: Callable[..., Any], *args: Any) -> Any:
     *mesh, operand, dims, keep_dim, is_linear, reduction = args
-    is_linear = is_linear and all(_commutes_with_reduction(p, reduction) for p in _pending(operand))
+    if is_linear and not all(_commutes_with_reduction(p, reduction) for p in _pending(operand)):
+        is_linear = False
+        mattered("dtensor_partial", "a reduction would have run on each rank's part of a Partial DTensor")
     return original(*mesh, operand, dims, keep_dim, is_linear, reduction)
 
 
@@ -65,6 +69,8 @@ def _pointwise(original: Callable[..., Any], *args: Any) -> Any:
     else:
         # A pending norm loses the sign of a factor.
         commutes = name not in ("mul", "div") or not any(map(_is_norm, pending))
+    if not commutes and name == "add" and adds_scalar:
+        mattered("dtensor_partial", "a scalar would have been added to a Partial DTensor once per rank")
     return original(*mesh, schema, linearity if commutes else False)
 
 
@@ -77,19 +83,6 @@ def _keep_scalars(original: Callable[..., None], op_info: Any, suggested_input_s
             new if hasattr(spec, "placements") else old
             for spec, old, new in zip(op_info.flat_args_schema, given, op_info.local_args, strict=True)
         )
-
-
-def _forget_earlier_decisions() -> None:
-    """DTensor caches how it places each op, and would go on using what it chose under the other rules."""
-    from torch.distributed.tensor import _redistribute
-    from torch.distributed.tensor._api import DTensor
-
-    # Both caches must go: a sharded embedding keeps its mask in a placement that the two share.
-    _redistribute._gen_transform_infos.cache_clear()
-    cached: Any = DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
-    cached.cache.cache_clear()
-    if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):  # 2.10 has a second cache, in C++
-        torch._C._clear_DTensor_sharding_propagator_cache()
 
 
 def _probe() -> list[torch.Tensor]:
@@ -117,8 +110,8 @@ PATCH = Patch(
             range="<2.9",
         ),
     ),
-    on_apply=_forget_earlier_decisions,
-    on_revert=_forget_earlier_decisions,
+    on_apply=forget_earlier_decisions,
+    on_revert=forget_earlier_decisions,
     probe=Probe(_probe, [5.0, [4.0, 5.0]], ranks=2),
     changes_compiled_code=True,
 )

@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
 from compat.patches._fsdp_probe import first_gradient, ones_linear, shard
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -54,7 +55,10 @@ def _contents(values: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
 
 def _hook_hidden_outputs(original: Callable[..., Any], self: Any, output: Any) -> Any:
     if torch.is_grad_enabled() and (containers := _opaque_containers(tree_leaves(output))):
-        original(self, [value for value in _contents(containers, {}) if _needs_grad(value)])
+        hidden = [value for value in _contents(containers, {}) if _needs_grad(value)]
+        original(self, hidden)
+        if hidden and not any(map(_needs_grad, tree_leaves(output))):
+            mattered("fsdp_dataclass_output", "FSDP2 would have missed all the outputs of a module")
     return original(self, output)
 
 

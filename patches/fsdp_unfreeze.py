@@ -11,12 +11,17 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
 from compat.patches._fsdp_probe import first_gradient, ones_linear, shard
 
 
 def _set_dtypes_once_trainable(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     if self._orig_dtype is None and any(p.sharded_param.requires_grad for p in self.fsdp_params):
         self._init_mp_dtypes()
+        if self._reduce_dtype or any(p.param_dtype for p in self.fsdp_params):
+            mattered(
+                "fsdp_unfreeze", "FSDP2 would have used the wrong gradient dtypes for an unfrozen module"
+            )
     return original(self, *args, **kwargs)
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
+from compat.patches._fsdp import has_gradient
 from compat.patches._fsdp_probe import first_gradient, ones_linear, shard
 
 _PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
@@ -23,22 +25,20 @@ _STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
 def _skip_if_never_gathered(original: Callable[..., None], self: Any) -> None:
     if hasattr(self, "_unsharded_param"):
         original(self)
+    elif self.reduce_dtype is not None:
+        mattered("fsdp_unused_accumulate", "FSDP2 would have raised for a sharded child that has never run")
 
 
 def _reduce_earlier_gradients(original: Callable[..., None], self: Any) -> None:
     for state in self._state_ctx.all_states:
         group = state._fsdp_param_group
-        if group and group.reduce_grads and group._training_state.name == "IDLE" and _holds_gradients(group):
+        is_idle = group and group.reduce_grads and group._training_state.name == "IDLE"
+        if is_idle and any(map(has_gradient, group.fsdp_params)):
+            mattered(
+                "fsdp_unused_accumulate", "a child that missed the last microbatch would have missed the step"
+            )
             group.post_backward()
     original(self)
-
-
-def _holds_gradients(group: Any) -> bool:
-    return any(
-        parameter.unsharded_accumulated_grad is not None or parameter._unsharded_param.grad is not None
-        for parameter in group.fsdp_params
-        if hasattr(parameter, "_unsharded_param")
-    )
 
 
 class _RunsOneChild(torch.nn.Module):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
 
 _MODULE = "torch._dynamo.variables.higher_order_ops"
 
@@ -28,7 +29,10 @@ def _omit_repeats_of_outputs(
     if subtracer.source_target != vars(AutogradFunctionApplyVariable)["_HOP_NAME"]:
         return intermediates
     returned = {id(tensor) for tensor in map(_fake_tensor, graph_output_vts) if tensor is not None}
-    return [variable for variable in intermediates if id(_fake_tensor(variable)) not in returned]
+    kept = [variable for variable in intermediates if id(_fake_tensor(variable)) not in returned]
+    if len(kept) < len(intermediates):
+        mattered("function_alias_zero_grad", "a compiled autograd.Function would have given zero gradient")
+    return kept
 
 
 def _detach_intermediates(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

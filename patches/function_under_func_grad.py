@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
 
 log = logging.getLogger("compat")
 
@@ -91,6 +92,7 @@ def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args
     if not any(map(_needs_grad_under_transform, tensors)):
         return original(self, tx, args, kwargs)
     methods = (self.fn_cls.forward, self.fn_cls.setup_context, self.fn_cls.backward, self.fn_cls.vmap)
+    is_inlined = all(tensor.requires_grad is False for tensor in tensors)
     plain = (TensorVariable, SymNodeVariable, ConstantVariable)
     if (
         _suits_transforms(self.fn_cls)
@@ -99,12 +101,13 @@ def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args
     ):
         if self.source:
             install_guard(self.source.make_guard(GuardBuilder.ID_MATCH))
+        if is_inlined:
+            mattered("function_under_func_grad", f"{self.fn_cls.__name__}.backward would have been ignored")
         apply = produce_trampoline_autograd_apply(self.fn_cls)
         return wrap_fx_proxy(
             tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
         )
     result = original(self, tx, args, kwargs)  # may break the graph, which leaves the call to eager
-    is_inlined = all(tensor.requires_grad is False for tensor in tensors)
     if is_inlined or _active_transforms().count("Grad") > 1:
         log.warning(
             "compat: this torch ignores %s.backward under a compiled torch.func transform, so the gradient "

@@ -3,6 +3,8 @@
 It ignores the reduction altogether: `MAX`, `MIN` and `PRODUCT` give a sum too. For those on gloo we
 all-reduce and keep this rank's part. Sums and other backends take torch's path. `gloo_avg_functional` mends
 the functional collectives, which reach gloo from C++.
+
+Before 2.8 its all-reduce raises when asked to average, which stops HSDP. There we sum and divide.
 """
 
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
 
 _GROUP = "torch.distributed.distributed_c10d:ProcessGroup"
 
@@ -33,10 +36,27 @@ def _honour_op(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not _is_ignored(args[0], args[1:]):
         return original(*args, **kwargs)
     group, outputs, inputs, options = args
+    if group.size() > 1:
+        mattered("gloo_avg", "a reduce-scatter on gloo would have summed, whatever it was asked for")
     if isinstance(outputs, torch.Tensor):
         outputs, inputs = [outputs], [inputs]
     wholes = [whole if isinstance(whole, torch.Tensor) else torch.stack(whole) for whole in inputs]
     return reduce_scatter(group, outputs, wholes, options.reduceOp, options.timeout)
+
+
+def _average_by_sum(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    dist = torch.distributed
+    if (
+        len(args) == 3
+        and isinstance(args[2], dist.AllreduceOptions)
+        and args[2].reduceOp == dist.ReduceOp.AVG
+    ):
+        from compat._fixes.gloo import all_reduce_mean, runs_on_gloo
+
+        group, tensors, options = args
+        if runs_on_gloo(group, tensors[0].device.type):
+            return all_reduce_mean(group, tensors, options.timeout)
+    return original(*args, **kwargs)
 
 
 def _probe() -> list[float]:
@@ -58,6 +78,7 @@ PATCH = Patch(
         Wrap(f"{_GROUP}._reduce_scatter_base", _honour_op),
         Wrap(f"{_GROUP}.reduce_scatter_tensor_coalesced", _honour_op),
         Wrap(f"{_GROUP}.reduce_scatter", _honour_op),
+        Wrap(f"{_GROUP}.allreduce", _average_by_sum, range="<2.8"),
     ),
     probe=Probe(_probe, [1.5, 2.0], ranks=2),
 )

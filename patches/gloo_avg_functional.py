@@ -1,7 +1,8 @@
 """On gloo, a functional reduce-scatter sums when asked to average, and so does DTensor's `Partial("avg")`.
 
 This is the fault of `gloo_avg`, on the path that DTensor and compiled code take. It is a patch of its own
-because that path lives in a module which many jobs never import.
+because that path lives in a module which many jobs never import. Before 2.8 it also gives the functional
+all-reduce the average that gloo refuses.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
 
 _MODULE = "torch.distributed._functional_collectives"
 
@@ -35,6 +37,10 @@ def _honour_op(
     rank, ranks = _place_on_gloo(collectives._resolve_group_name(group, tag), self.device.type)
     if not ranks or self.size(scatter_dim) % ranks:  # torch reports the uneven split
         return original(self, reduceOp, scatter_dim, group, tag)
+    if ranks > 1:
+        mattered(
+            "gloo_avg_functional", "a reduce-scatter on gloo would have summed, whatever it was asked for"
+        )
     if reduceOp.lower() == "avg":
         from compat._fixes.gloo import mean_from_sum
 
@@ -57,6 +63,17 @@ def _honour_op_coalesced(
     return original(inputs, reduceOp, scatter_dim, group, tag)
 
 
+def _average_by_sum(original: Callable[..., Any], self: Any, reduceOp: str, group: Any, tag: str = "") -> Any:
+    if reduceOp.lower() == "avg":
+        collectives = torch.distributed._functional_collectives
+        _, ranks = _place_on_gloo(collectives._resolve_group_name(group, tag), self.device.type)
+        if ranks:
+            from compat._fixes.gloo import mean_from_sum
+
+            return mean_from_sum(original(self, "sum", group, tag), ranks)
+    return original(self, reduceOp, group, tag)
+
+
 def _probe() -> float:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Partial, Shard
@@ -74,6 +91,7 @@ PATCH = Patch(
     edits=(
         Wrap(f"{_MODULE}:reduce_scatter_tensor", _honour_op, in_place=True),
         Wrap(f"{_MODULE}:reduce_scatter_tensor_coalesced", _honour_op_coalesced, in_place=True),
+        Wrap(f"{_MODULE}:all_reduce", _average_by_sum, in_place=True, range="<2.8"),
     ),
     probe=Probe(_probe, 1.5, ranks=2),
     changes_compiled_code=True,

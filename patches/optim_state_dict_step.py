@@ -16,15 +16,12 @@ from compat._engine.declaration import Patch, Probe, Wrap
 
 
 def _init_without_a_trace(original: Callable[..., None], optim: Any) -> None:
-    from compat._fixes.fresh_optimizer import take_back_step
+    from compat._fixes.fresh_optimizer import innermost, take_back_step
 
     was_fresh, groups_before = not optim.state, [dict(group) for group in optim.param_groups]
     original(optim)
     if was_fresh and optim.state:
-        # Accelerate and others wrap the optimizer that holds the state.
-        while getattr(getattr(optim, "optimizer", None), "state", None) is optim.state:
-            optim = optim.optimizer
-        take_back_step(optim, groups_before)
+        take_back_step(innermost(optim), groups_before)
 
 
 def _probe() -> float:

@@ -81,7 +81,7 @@ def _probe() -> list[Any]:
 
 PATCH = Patch(
     name="removed_arguments",
-    summary="Schedulers refuse verbose, Sampler data_source, and the profilers use_cuda",
+    summary="Schedulers refuse verbose, Sampler refuses data_source, and profilers refuse use_cuda",
     range=">=2.7",
     edits=(
         *(

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from support.toy import write
 
 import compat
 from compat.__main__ import main
+from compat._engine import probes, registry, versions
+from compat._engine.outcomes import mattered
 
 
 @pytest.fixture
@@ -34,7 +37,8 @@ def test_applying_is_lazy_and_silent(tmp_path):
         loaded = [name for name in set(sys.modules) - before if name.startswith("torch.")]
         assert set(loaded) <= {"torch.compiler.config", "torch.utils._config_module"}, loaded
         import torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.checkpoint.state_dict
-        import torch.onnx
+        import torch._higher_order_ops.wrap, torch._inductor.fx_passes.fuse_attention
+        import torch.distributed.pipelining, torch.distributed.tensor.parallel, torch.onnx
         if compat.torch_matches(">=2.10"):
             import torch.nn.attention.varlen
         states = {str(entry.state) for entry in compat.status().values()}
@@ -49,6 +53,43 @@ def test_applying_is_lazy_and_silent(tmp_path):
 
 def test_status_is_the_default(cli):
     assert cli().out == cli("status").out == f"{compat.status()}\n"
+
+
+@pytest.mark.parametrize("release", versions.TESTED_RELEASES)
+def test_status_fits_a_screen_and_names_what_concerns_the_release(cli, release):
+    brief, full = cli("status", "--torch", release).out, cli("status", "--all", "--torch", release).out
+    assert len(brief.splitlines()) <= 24 and max(map(len, brief.splitlines())) <= 80
+    for name, patch in registry.patches.items():
+        assert (name in re.findall(r"\w+", brief)) == registry.is_in_range(patch, release)
+        assert f"\n{name} " in full
+
+
+def test_status_leads_with_outcomes_and_failures(monkeypatch):
+    edits = (compat.Wrap("json:missing", print),)
+    patch = compat.Patch(name="own", summary="", range=">=2.6", edits=edits, probe=compat.Probe(int, 0))
+    monkeypatch.setitem(registry.patches, "own", patch)
+    compat.apply("own")
+    compat.apply("min_cut")
+    mattered("min_cut", "something")
+    lines = str(compat.status()).splitlines()
+    assert lines[1] == "min_cut mattered in this job: something"
+    assert any(line.startswith("own failed: json:missing") for line in lines[2:8])
+    compat.revert("own")
+
+
+def test_the_doctors_summary_fits_a_screen_and_leads_with_what_is_broken(cli, monkeypatch):
+    right, wrong = probes.Outcome("right", "got 1"), probes.Outcome("wrong", "got 0, not 1")
+
+    def examine(patches):
+        for patch in patches:
+            patched = wrong if patch.name == "min_cut" else right
+            yield probes.Finding(patch, wrong, patched if patch.edits else None)
+
+    monkeypatch.setattr(probes, "examine", examine)
+    lines = cli("doctor", code=1).out.splitlines()
+    assert lines[2].startswith("min_cut: BROKEN") and lines[-1] == "Does not hold: min_cut"
+    assert len(lines) <= 24 + 3 and max(map(len, lines)) <= 80  # the broken patch takes three
+    assert cli("doctor", "--verbose", code=1).out.count("stock:   got 0, not 1") > 10
 
 
 def test_status_for_another_release(cli):

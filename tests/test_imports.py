@@ -81,6 +81,11 @@ def test_there_is_no_import_circle():
     graphlib.TopologicalSorter({module: imports_of(module) & PACKAGE.keys() for module in PACKAGE}).prepare()
 
 
+def test_only_huggingface_imports_transformers():
+    found = importers(PACKAGE, lambda name: name.partition(".")[0] == "transformers")
+    assert set(map(part_of, found)) == {"huggingface"}
+
+
 def test_one_module_knows_deepspeeds_internals():
     assert list(importers(PACKAGE, lambda name: name.partition(".")[0] == "deepspeed")) == [ADAPTER]
 

@@ -14,6 +14,7 @@ from compat._engine import probes, registry
 MODULES = ["compat", "compat.autocast", "compat.fsdp", "compat.long_context"]
 PINNED = set(Path(__file__).with_name("public_api.txt").read_text().splitlines())
 PINNED_FOR_ZERO3 = {line for line in PINNED if line.startswith("compat.zero3.")}
+PINNED_FOR_HUGGINGFACE = {line for line in PINNED if line.startswith("compat.huggingface.")}
 
 
 def parameters(function):
@@ -56,9 +57,15 @@ def public_api():
 
 
 def test_the_public_api_is_the_pinned_one():
-    assert sorted(public_api()) == sorted(PINNED - PINNED_FOR_ZERO3)
+    assert sorted(public_api()) == sorted(PINNED - PINNED_FOR_ZERO3 - PINNED_FOR_HUGGINGFACE)
 
 
 def test_the_api_of_zero3_is_the_pinned_one():
     pytest.importorskip("deepspeed")
     assert sorted(exported_by(importlib.import_module("compat.zero3"))) == sorted(PINNED_FOR_ZERO3)
+
+
+def test_the_api_of_huggingface_is_the_pinned_one():
+    pytest.importorskip("transformers", minversion="5.17")
+    module = importlib.import_module("compat.huggingface")
+    assert sorted(exported_by(module)) == sorted(PINNED_FOR_HUGGINGFACE)

@@ -21,7 +21,7 @@ class Edit:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.]+:[\w.]+(\.<locals>\.\w+)?", self.target):
             raise ValueError(f"the target {self.target!r} is not of the form 'package.module:Class.name'")
-        torch_matches(self.range, "0")
+        torch_matches(self.range, "0.0")
 
     @property
     def module(self) -> str:
@@ -124,7 +124,7 @@ class Patch:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name) or self.name == "all":
             raise ValueError(f"a patch name is lower_snake_case and not 'all', unlike {self.name!r}")
-        torch_matches(self.range, "0")
+        torch_matches(self.range, "0.0")
         if not isinstance(self.probe, Probe):
             raise TypeError(f"the probe of {self.name} must be a compat.Probe, not {self.probe!r}")
         if not isinstance(self.edits, tuple | list) or not all(

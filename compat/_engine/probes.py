@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from compat._engine import registry, versions
+from compat._engine import registry, report, versions
 from compat._engine.declaration import Patch
 from compat._engine.errors import PatchError
 
@@ -68,6 +68,26 @@ _VERDICTS: dict[Verdict, str] = {
     "missed": "MISSED: not selected, yet stock torch is wrong",
     "cannot run": "the probe cannot run here",
 }
+_LABELS: dict[Verdict, str] = {
+    "holds": "holds: wrong on stock torch, right when patched",
+    "needless": "needless: stock torch is already right",
+    "cannot run": "cannot run here",
+    "out of range": "not selected, and stock torch is right",
+}
+
+
+def summary(findings: Sequence[Finding]) -> str:
+    """Details of what needs the reader's attention, and then the names of the rest."""
+    lines = [str(finding) for finding in findings if finding.verdict in ("broken", "missed")]
+    lines += [
+        report.fold(f"{f.patch.name} has no safe patch: {f.patch.summary}. {f.patch.workaround}")
+        for f in findings
+        if f.verdict == "unpatched"
+    ]
+    for verdict, label in _LABELS.items():
+        if names := [finding.patch.name for finding in findings if finding.verdict == verdict]:
+            lines.append(report.listing(label, names))
+    return "\n".join(lines)
 
 
 def _run(jobs: list[Job]) -> Iterator[Outcome]:

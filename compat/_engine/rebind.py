@@ -12,7 +12,8 @@ from compat._engine.targets import MISSING, Slot, check_parameters, named_parame
 
 Function = Callable[..., Any]
 
-_COMPILER_MODULES = ("torch._dynamo.", "torch._subclasses.")
+# These run with Dynamo watching, under compiled autograd or in a compiled DDP module.
+_NEVER_COMPILED = ("torch._dynamo.", "torch._subclasses.", "torch.nn.parallel.")
 
 
 class _WrappedSlot:
@@ -32,8 +33,8 @@ class _WrappedSlot:
             nonlocal chain
             chain = functools.reduce(lambda inner, w: _link(w.wrapper, inner), self.wrappers, self.original)
 
-        # Compiled autograd calls these with Dynamo watching. It skips torch's frames, but would compile ours.
-        if (getattr(self.original, "__module__", None) or "").startswith(_COMPILER_MODULES):
+        # Dynamo skips torch's frames, but would compile ours.
+        if (getattr(self.original, "__module__", None) or "").startswith(_NEVER_COMPILED):
             stand_in = torch._disable_dynamo(stand_in)  # type: ignore[assignment]
         self.relink = relink
         kind = type(slot.get())

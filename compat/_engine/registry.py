@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from compat._engine import versions
+from compat._engine import outcomes, versions
 from compat._engine.activation import Activation, has_compiled_functions, log
 from compat._engine.cache_key import CacheKeyTag
 from compat._engine.declaration import Patch, edits_here, parse_options
@@ -82,6 +82,7 @@ def revert_all() -> None:
     with _lock:
         for name in reversed(patches):
             revert(name)
+        outcomes.forget()
 
 
 @contextlib.contextmanager
@@ -110,8 +111,11 @@ def status(torch_version: str | None = None) -> Report:
             activation = _active.get(name) if torch_version is None else None
             state, reason = activation.state() if activation else _state_when_off(patch, version)
             options = activation.option_values() if activation else {}
+            mattered = outcomes.what_mattered(name) if torch_version is None else ""
             entries.append(
-                PatchStatus(name, state, reason, patch.summary, patch.range, patch.upstream, options)
+                PatchStatus(
+                    name, state, reason, patch.summary, patch.range, patch.upstream, options, mattered
+                )
             )
     return Report(version, entries)
 
@@ -122,7 +126,7 @@ def activations() -> list[Activation]:
 
 
 def is_in_range(patch: Patch, version: str) -> bool:
-    return versions.is_supported(version) and versions.torch_matches(patch.range, version)
+    return versions.is_in_range(patch.range, version)
 
 
 def _state_when_off(patch: Patch, version: str) -> tuple[State, str]:

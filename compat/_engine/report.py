@@ -1,7 +1,8 @@
-"""The status of each patch, as data and as a table."""
+"""The status of each patch, as data, as a summary and as a table."""
 
 import enum
 import platform
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -31,6 +32,8 @@ class PatchStatus:
     range: str
     upstream: str
     options: dict[str, Any]
+    # What the patch first changed in this process, where it can tell.
+    mattered: str = ""
 
 
 def environment(torch_version: str) -> dict[str, Any]:
@@ -53,8 +56,16 @@ def heading(torch_version: str) -> str:
     return f"{title}\n{versions.caveat(torch_version)}".rstrip()
 
 
+def fold(text: str) -> str:
+    return textwrap.fill(text, 80, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+
+
+def listing(label: str, names: list[str]) -> str:
+    return fold(f"{label} ({len(names)}): {', '.join(names)}")
+
+
 class Report(Mapping[str, PatchStatus]):
-    """A snapshot of every patch, by name. It prints as a table."""
+    """A snapshot of every patch, by name. It prints as a summary of what concerns this torch."""
 
     def __init__(self, torch_version: str, entries: Iterable[PatchStatus]) -> None:
         self.torch_version = torch_version
@@ -74,8 +85,29 @@ class Report(Mapping[str, PatchStatus]):
         patches = {name: {**asdict(entry), "state": str(entry.state)} for name, entry in self.items()}
         return {**environment(self.torch_version), "patches": patches}
 
-    def __repr__(self) -> str:
+    def table(self) -> str:
+        """One line for each patch."""
         rows = [("patch", "state", "reason")] + [(e.name, str(e.state), e.reason) for e in self.values()]
         width = max(len(row[0]) for row in rows)
         lines = [f"{name:<{width}}  {state:<9}  {reason}".rstrip() for name, state, reason in rows]
-        return "\n".join([heading(self.torch_version), *lines])
+        return "\n".join([heading(self.torch_version), *self._outcomes(), *lines])
+
+    def _outcomes(self) -> list[str]:
+        return [fold(f"{e.name} mattered in this job: {e.mattered}") for e in self.values() if e.mattered]
+
+    def __repr__(self) -> str:
+        names: dict[str, list[str]] = {}
+        troubles, for_other_releases = [], 0
+        for entry in self.values():
+            if not versions.is_in_range(entry.range, self.torch_version):
+                for_other_releases += 1
+            elif entry.state in (State.FAILED, State.DISPLACED):
+                troubles.append(fold(f"{entry.name} {entry.state}: {entry.reason}"))
+            elif entry.state is State.SKIPPED:
+                troubles.append(fold(f"{entry.name} has no safe patch: {entry.summary}"))
+            else:
+                label = f"disabled {entry.reason}" if entry.state is State.DISABLED else str(entry.state)
+                names.setdefault(label, []).append(entry.name)
+        groups = [listing(label, members) for label, members in sorted(names.items())]
+        rest = f"Not for this torch: {for_other_releases}. For details: status --all, or status().table()"
+        return "\n".join([heading(self.torch_version), *self._outcomes(), *troubles, *groups, rest])

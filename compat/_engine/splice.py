@@ -3,7 +3,6 @@
 import __future__
 
 import ast
-import copy
 import inspect
 import itertools
 import linecache
@@ -20,17 +19,20 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _serial = itertools.count(1)
 
 
-def _parse(function: FunctionType) -> ast.FunctionDef:
+def _source_of(function: FunctionType) -> str:
     try:
-        source = inspect.getsource(function.__code__)
+        return inspect.getsource(function.__code__)
     except OSError:
         raise Mismatch("a function with source", f"one made in {function.__code__.co_filename}") from None
+
+
+def _parse(source: str, name: str) -> ast.FunctionDef:
     # Dedenting a method's text would alter its multi-line strings.
     indented = source[0].isspace()
     tree: Any = ast.parse("if 1:\n" + source if indented else source).body[0]
     tree = tree.body[0] if indented else tree
-    if not isinstance(tree, ast.FunctionDef) or tree.name != function.__code__.co_name:
-        raise Mismatch(f"the source of def {function.__code__.co_name}", repr(source.splitlines()[0]))
+    if not isinstance(tree, ast.FunctionDef) or tree.name != name:
+        raise Mismatch(f"the source of def {name}", repr(source.splitlines()[0]))
     return tree
 
 
@@ -65,7 +67,7 @@ class _SplicedFunction:
     """Each change replays all splices on the stock tree, so that they can leave in any order."""
 
     def __init__(self, function: FunctionType) -> None:
-        self.function, self.tree = function, _parse(function)
+        self.function, self.source = function, _source_of(function)
         self.stock = self.code = function.__code__
         self.splices: list[Spliced] = []
 
@@ -73,7 +75,7 @@ class _SplicedFunction:
         return self.function.__code__ is self.code
 
     def rebuild(self, splices: "list[Spliced]") -> None:
-        tree = copy.deepcopy(self.tree)
+        tree = _parse(self.source, self.stock.co_name)  # many times faster than copying a tree
         for splice in splices:
             splice.rewrite(tree, splice.hook_name)
         self.code = _compile(tree, self.function, self.stock) if splices else self.stock

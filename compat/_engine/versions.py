@@ -1,11 +1,14 @@
 """Our version, the torch releases that we test, and the test that selects patches."""
 
 import functools
+import operator
+import re
+from typing import TYPE_CHECKING
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+if TYPE_CHECKING:
+    from packaging.version import Version
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The matrix. The nox sessions, the workflows and the support table all come from it.
 TESTED_RELEASES = (
@@ -22,6 +25,17 @@ TESTED_RELEASES = (
     "2.16.0",
 )
 
+# Importing `packaging` would be a large part of our start-up, so we read the usual forms ourselves.
+_PLAIN_VERSION = re.compile(r"([0-9]+)\.([0-9]+)(?:\.[0-9]+)?(?:\+.*)?")
+_PLAIN_CLAUSE = re.compile(r"(>=|<|==|!=)([0-9]+)\.([0-9]+)(\.\*)?")
+# The clauses that the minor release decides, by operator and wildcard.
+_BY_MINOR = {
+    (">=", None): operator.ge,
+    ("<", None): operator.lt,
+    ("==", ".*"): operator.eq,
+    ("!=", ".*"): operator.ne,
+}
+
 
 def installed_torch() -> str:
     import torch  # not at the top: the noxfile reads this module where there is no torch
@@ -30,8 +44,10 @@ def installed_torch() -> str:
 
 
 @functools.cache
-def release_of(version: str) -> Version:
+def release_of(version: str) -> "Version":
     """Drop the nightly, rc and local parts, which would match neither `>=X` nor `<X`."""
+    from packaging.version import InvalidVersion, Version
+
     try:
         return Version(Version(version.partition("+")[0]).base_version)
     except InvalidVersion:
@@ -39,6 +55,8 @@ def release_of(version: str) -> Version:
 
 
 def minor_of(version: str) -> tuple[int, int]:
+    if plain := _PLAIN_VERSION.fullmatch(version):
+        return int(plain[1]), int(plain[2])
     release = release_of(version)
     return release.major, release.minor
 
@@ -50,6 +68,13 @@ def torch_matches(specifier: str, version: str | None = None) -> bool:
 
 @functools.cache  # `apply_all` asks for each edit, and most share a few ranges
 def _matches(specifier: str, version: str) -> bool:
+    clauses = specifier.split(",") if specifier else []
+    plain = [c for c in map(_PLAIN_CLAUSE.fullmatch, clauses) if c and (c[1], c[4]) in _BY_MINOR]
+    if len(plain) == len(clauses):
+        minor = minor_of(version)
+        return all(_BY_MINOR[c[1], c[4]](minor, (int(c[2]), int(c[3]))) for c in plain)
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
     try:
         wanted = SpecifierSet(specifier)
     except InvalidSpecifier:
@@ -75,3 +100,7 @@ def caveat(version: str) -> str:
             "Patches apply if their checks pass; `python -m compat doctor` shows whether they hold"
         )
     return ""
+
+
+def is_in_range(specifier: str, version: str) -> bool:
+    return is_supported(version) and torch_matches(specifier, version)

@@ -31,7 +31,8 @@ class WrappedSource(Spliced):
     def _wrap_body(self, tree: ast.FunctionDef, hook_name: str) -> None:
         positional, keyword = _parameters(tree)
         check_parameters(self.wrapper, positional, keyword)
-        body = copy.deepcopy(tree)
+        body = copy.copy(tree)
+        body.args = copy.deepcopy(tree.args)
         body.name, body.decorator_list, body.returns = f"{hook_name}_body", [], None
         for node in ast.walk(body.args):
             if isinstance(node, ast.arg):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from compat._engine.outcomes import mattered
+
 log = logging.getLogger("compat")
 
 # What torch's own optimizers start from, by the name of the state.
@@ -22,10 +24,20 @@ _STARTS_AT_LEARNING_RATE = ("eta", "step_size")
 _PLAIN = int | float | str | torch.dtype | None
 
 
+def innermost(optimizer: Any) -> Any:
+    """Accelerate and others wrap the optimizer that holds the state."""
+    while getattr(getattr(optimizer, "optimizer", None), "state", None) is optimizer.state:
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."))
+
+
 def take_back_step(optimizer: torch.optim.Optimizer, groups_before: list[dict[str, Any]]) -> None:
     """The state tensors stay in the optimizer, because a checkpoint may be loaded into them in place."""
-    is_torchs_own = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
-    if is_torchs_own and _rewind(optimizer):
+    if is_torchs_own(optimizer) and rewind(optimizer):
         return
     placeholder = _Placeholder(optimizer, groups_before)
     if all(isinstance(value, torch.Tensor | _PLAIN) for value in placeholder.fingerprint) and hasattr(
@@ -41,7 +53,7 @@ def take_back_step(optimizer: torch.optim.Optimizer, groups_before: list[dict[st
 
 
 @torch.no_grad()
-def _rewind(optimizer: torch.optim.Optimizer) -> bool:
+def rewind(optimizer: torch.optim.Optimizer) -> bool:
     """Write the starting values. Returns whether the state is now as good as none."""
     exact = True
     for group in optimizer.param_groups:
@@ -130,6 +142,7 @@ class _Placeholder:
         self.is_spent = True
         if not _all_same(self.fingerprint, self._fingerprint(optimizer)):
             return
+        mattered("optim_state_dict_step", "torch's dummy step would have counted as the optimizer's first")
         parameters = [
             p for group in optimizer.param_groups for p in group["params"] if optimizer.state.get(p)
         ]

@@ -1,4 +1,4 @@
-"""Reduce-scatter on gloo for reductions other than a sum."""
+"""Collectives on gloo for reductions other than a sum."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,3 +63,15 @@ def reduce_scatter(
             output.copy_(mean_from_sum(part, ranks) if is_mean else part)
 
     return _WorkThenFinish([group.allreduce([total], options) for total in totals], finish)
+
+
+def all_reduce_mean(group: Any, tensors: list[torch.Tensor], timeout: Any) -> dist.Work:
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.timeout = dist.ReduceOp(dist.ReduceOp.SUM), timeout
+
+    @torch.no_grad()
+    def finish() -> None:
+        for tensor in tensors:
+            tensor.copy_(mean_from_sum(tensor, group.size()))
+
+    return _WorkThenFinish([group.allreduce(tensors, options)], finish)

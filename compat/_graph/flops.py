@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from compat._graph import hints, read
 
@@ -36,8 +37,11 @@ def by_torch(node: Node) -> int:
     if not (formula := _formula(node)) or any(map(hints.has_unknown_size, [node, *node.all_input_nodes])):
         return 0
     args, kwargs = map_arg((node.args, node.kwargs), _stand_in)
-    results = [_blank(read.sizes(each, hints.of), each.dtype) for each in read.tensors(node)]
-    return int(formula(*args, **kwargs, out_val=results[0] if len(results) == 1 else results))
+    # A formula finds a result by its place, so one that is left out keeps its `None`.
+    results = tree_map_only(
+        torch.Tensor, lambda each: _blank(read.sizes(each, hints.of), each.dtype), node.meta.get("val")
+    )
+    return int(formula(*args, **kwargs, out_val=results))
 
 
 def product(node: Node) -> int:

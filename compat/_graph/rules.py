@@ -145,6 +145,7 @@ _TABLE = {
     "_scaled_dot_product_fused_attention_overrideable": _attention(-2),
     "_scaled_dot_product_fused_attention_overrideable_backward": _attention(-2),
     "higher_order.flex_attention higher_order.flex_attention_backward": _attention(-2),
+    "compat.attention compat.attention_backward": _attention(-2),
     "_flash_attention_forward _flash_attention_backward": _attention(-3),
     "_efficient_attention_forward _efficient_attention_backward": _attention(-3),
 }

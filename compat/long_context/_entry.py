@@ -9,7 +9,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import GraphModule
@@ -23,7 +23,12 @@ from compat.long_context._chunk.op import chunk_loop
 from compat.long_context._options import Options
 from compat.long_context._save import hooks
 
-_models_options: ContextVar[Options | None] = ContextVar("models_options", default=None)
+if TYPE_CHECKING:
+    from compat.long_context._planner import Choice
+
+Observer = Callable[["Choice"], None]
+# While one model's graph is compiled: its options, and who tells the user of its plan in our place.
+_model: ContextVar[tuple[Options, Observer | None] | None] = ContextVar("model", default=None)
 
 
 def _is_under_inductor() -> bool:
@@ -41,7 +46,7 @@ def _partition(
     partition = functools.partial(original, joint_module, *args, **kwargs)
     if hooks.CHOOSER in hooks.output_of(joint_module.graph).meta:  # `project` is planning it
         return partition()
-    options = _models_options.get() or options
+    options, observe = _model.get() or (options, None)
     try:
         partitioner = Partitioner(joint_module, partition, kwargs["num_fwd_outputs"])
         fused = _is_under_inductor()
@@ -53,7 +58,9 @@ def _partition(
         stock = partition()
         _notices.announce_failure(error)
         return stock
-    _notices.announce(options, choice)
+    _notices.announce(options, choice, may_warn=observe is None)
+    if observe:
+        observe(choice)
     return tuple(choice.graphs)
 
 
@@ -86,7 +93,9 @@ def edits_in_force(options: Options) -> Iterator[None]:
         undo_edits(made)
 
 
-def backend_with(options: Options, backend: Callable[..., Any]) -> Callable[..., Any]:
+def backend_with(
+    options: Options, backend: Callable[..., Any], observe: Observer | None = None
+) -> Callable[..., Any]:
     """A Dynamo backend whose graphs are planned with `options`, whatever those of the process are."""
     from compat._engine.source_digest import source_digest
 
@@ -96,11 +105,11 @@ def backend_with(options: Options, backend: Callable[..., Any]) -> Callable[...,
     def compat_min_cut(graph: GraphModule, inputs: Any, **settings: Any) -> Any:
         tagged = f"{tag} {cache_key(options)}|{torch.compiler.config.cache_key_tag or ''}"
         config: Any = torch.compiler.config
-        token = _models_options.set(options)
+        token = _model.set((options, observe))
         try:
             with edits_in_force(options), config.patch(cache_key_tag=tagged):
                 return backend(graph, inputs, **settings)
         finally:
-            _models_options.reset(token)
+            _model.reset(token)
 
     return compat_min_cut

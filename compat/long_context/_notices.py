@@ -31,7 +31,7 @@ def caveat() -> str:
     return _CUT_BY_DDP if is_cut_by_ddp else ""
 
 
-def announce(options: Options, choice: Choice) -> None:
+def announce(options: Options, choice: Choice, *, may_warn: bool) -> None:
     concerns = {Concern.EVERYONE, Concern.LIMIT}
     # A graph with no layers, such as a fragment between two graph breaks, has nothing to recompute.
     # And where a caveat holds, it is the cause to mend first.
@@ -41,7 +41,8 @@ def announce(options: Options, choice: Choice) -> None:
     causes = {fallback.reason for fallback in choice.fallbacks if fallback.concern in concerns}
     recorded.append(choice.plan)
     warned = _warned.setdefault(options, set())
-    log.log(logging.INFO if causes <= warned else logging.WARNING, "compat: min_cut: %s", choice.plan)
+    is_news = may_warn and not causes <= warned
+    log.log(logging.WARNING if is_news else logging.INFO, "compat: min_cut: %s", choice.plan)
     warned |= causes
 
 

@@ -46,6 +46,10 @@ class Choice:
     plan: Plan
     fallbacks: tuple[Fallback, ...]
     has_layers: bool
+    stock_peak: int
+    # What saving the results of attention takes, or would take.
+    attention_bytes: int
+    result_bytes: int
 
 
 def _recipes(options: Options) -> list[Recipe]:
@@ -174,4 +178,6 @@ def choose(options: Options, partitioner: Partitioner, *, fused: bool, caveat: s
             chosen = chosen.noting(caveat, Concern.EVERYONE)
         needed = ops.count_flops(partitioner.joint)
         graphs = Graphs(chosen.step.forward, chosen.step.backward)
-        return Choice(graphs, _describe(chosen, needed), chosen.fallbacks, needed > 0)
+        plan, attention = _describe(chosen, needed), sum(map(hints.nbytes, facts.stream.around_attention))
+        results = sum(map(hints.nbytes, chosen.step.results))
+        return Choice(graphs, plan, chosen.fallbacks, needed > 0, stock.footprint.peak, attention, results)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.utils._pytree import tree_leaves
 
 from compat._engine import registry
 from compat._engine.declaration import parse_options
+from compat._shadow import shadow
 from compat.long_context._entry import edits_in_force
 from compat.long_context._save import hooks
 from compat.long_context.plan import Plan
@@ -48,7 +50,8 @@ def project(
         raise _Planned(_planner.choose(parsed, partitioner, fused=True).plan)
 
     def call(state: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return torch.func.functional_call(model, state, args, kwargs)
+        results = tree_leaves(torch.func.functional_call(model, state, args, kwargs))
+        return [each for each in results if isinstance(each, torch.Tensor)]  # and no cache of keys
 
     def refuse(*_: Any) -> None:
         raise ValueError("there is no backward to plan: no output of the model requires a gradient")
@@ -56,7 +59,9 @@ def project(
     try:
         traced = aot_function(call, refuse, partition_fn=plan_and_stop, decompositions=select_decomp_table())
         # As under Dynamo, no Python is generated for graphs that never run.
-        with edits_in_force(parsed), torch.enable_grad(), _use_lazy_graph_module(True):
+        # Libraries ask this before they read a tensor's values, as transformers does those of a mask.
+        as_if_compiling = shadow(torch.compiler, "is_compiling", lambda: True)
+        with edits_in_force(parsed), torch.enable_grad(), _use_lazy_graph_module(True), as_if_compiling:
             traced(
                 {**dict(model.named_parameters()), **dict(model.named_buffers())},
                 tuple(args),

@@ -12,6 +12,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import partitioners
 
+from compat._backends import backend_for, inductor_setting
 from compat.zero3._deepspeed import is_placeholder
 from compat.zero3._directory import look_up
 from compat.zero3._fallback import IN_PLACE
@@ -21,8 +22,6 @@ from compat.zero3._refusals import unsupported
 
 Backend = Callable[..., Callable[..., Any]]
 
-# torch.compile keeps these for itself.
-_DYNAMO_OPTIONS = ("guard_filter_fn", "use_aoti")
 # These use a tensor only for its dtype and device, which a partitioned parameter still has.
 _METADATA_METHODS = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 
@@ -34,9 +33,7 @@ def compiler_for(
     backend = "inductor" if backend is None else backend
     inner: Backend
     if backend == "inductor":
-        inner = _inductor(
-            reuse_distance, arguments.get("mode"), arguments.get("options"), arguments.get("dynamic")
-        )
+        inner = _inductor(reuse_distance, arguments)
     elif backend == "aot_eager":
         inner = _aot_eager(reuse_distance)
     elif backend == "eager":
@@ -54,15 +51,9 @@ def compiler_for(
     return functools.partial(torch.compile, backend=compat_zero3, **arguments)
 
 
-def _inductor(
-    reuse_distance: int, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None
-) -> Backend:
-    options = {key: value for key, value in (options or {}).items() if key not in _DYNAMO_OPTIONS}
-    inductor = torch._TorchCompileInductorWrapper(mode, options, dynamic)
-    configured = dict(inductor.config)
-
-    def setting(name: str) -> Any:
-        return configured.get(name, functools.reduce(getattr, name.split("."), torch._inductor.config))
+def _inductor(reuse_distance: int, arguments: dict[str, Any]) -> Backend:
+    inductor = backend_for(arguments)
+    setting = functools.partial(inductor_setting, dict(inductor.config))
 
     def check() -> None:
         # Both would run the gathers once and reuse the result.

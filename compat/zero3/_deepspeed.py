@@ -15,7 +15,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch.utils.hooks import RemovableHandle
 
-from compat.zero3._shadow import shadow
+from compat._shadow import shadow
 
 TESTED_RANGE = ">=0.20.2,<0.21"
 
@@ -178,7 +178,7 @@ class Engine:
         return {handle.id for handle in getattr(self._optimizer, "_grad_acc_hooks", ())}
 
     def replace_compile(self, undo: contextlib.ExitStack, replacement: Callable[..., None]) -> None:
-        shadow(undo, self._engine, "compile", replacement)
+        undo.enter_context(shadow(self._engine, "compile", replacement))
 
     def before_backward(self, undo: contextlib.ExitStack, callback: Callable[[], None]) -> None:
         """Inside autograd's run, and before DeepSpeed queues the epilogue that reads the gradients."""
@@ -190,7 +190,7 @@ class Engine:
             callback()
             original()
 
-        shadow(undo, self._optimizer, "backward_prologue", prologue)
+        undo.enter_context(shadow(self._optimizer, "backward_prologue", prologue))
 
     def before_persistent_gather(self, undo: contextlib.ExitStack, callback: Callable[[], None]) -> None:
         """After each step DeepSpeed gathers the absent persistent parameters, through the first of them."""
@@ -204,7 +204,7 @@ class Engine:
                 callback()
             return original(*args, **kwargs)
 
-        shadow(undo, persistent[0], "all_gather", all_gather)
+        undo.enter_context(shadow(persistent[0], "all_gather", all_gather))
 
     def obstacles(self) -> Iterator[str]:
         """What we do not support in this engine. Stop at the first: each check relies on those before."""
@@ -233,9 +233,14 @@ class Engine:
         if getattr(engine, "_is_compiled_autograd_enabled", False):
             yield "compiled autograd"
         if any(module._compiled_call_impl is not None for module in self.module.modules()):
-            yield "a model that is already compiled, by compat.zero3, engine.compile() or Module.compile()"
+            yield (
+                "a model that is already compiled, by compat.zero3, engine.compile() or Module.compile(): "
+                "in Trainer, leave torch_compile off"
+            )
         if isinstance(self.module, torch._dynamo.OptimizedModule):
-            yield "a model that is already compiled by torch.compile"
+            yield "a model that is already compiled by torch.compile: in Trainer, leave torch_compile off"
+        if any(getattr(module, "_is_compiled_by_compat", False) for module in self.module.modules()):
+            yield "a model that compat.huggingface has compiled, which works under ZeRO-3 as it is"
         if type(engine) is not deepspeed.DeepSpeedEngine:
             yield f"the engine class {type(engine).__name__}"
         if type(self._optimizer) not in (DeepSpeedZeroOptimizer_Stage3, DeepSpeedZeRoOffload):

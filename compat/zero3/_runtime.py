@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compat._shadow import shadow
 from compat.zero3._deepspeed import Engine, zero3_parameters
 from compat.zero3._directory import enrol
 from compat.zero3._exchange import BACKWARD, Exchange
@@ -16,7 +17,6 @@ from compat.zero3._hooks import ZeroHooks
 from compat.zero3._ledger import Ledger
 from compat.zero3._modules import GatheringModules
 from compat.zero3._refusals import check_autograd, check_gradient_hooks, unsupported
-from compat.zero3._shadow import shadow
 from compat.zero3._weight import Weight
 
 
@@ -63,7 +63,7 @@ class Runtime:
         undo.callback(self._hooks.restore)
         for position, module in enumerate(self._entrances):
             # Unlike `forward`, this attribute encloses the hooks and is left out of copies and pickles.
-            shadow(undo, module, "_compiled_call_impl", _Entrance(self._call, module, position))
+            undo.enter_context(shadow(module, "_compiled_call_impl", _Entrance(self._call, module, position)))
         # Not a bound method, which would take the engine along into a deep copy of the model.
         disarm = torch.compiler.disable(lambda *_: self._modules.disarm())
         undo.callback(self._root.register_forward_pre_hook(disarm).remove)
@@ -141,9 +141,9 @@ class Runtime:
         check_gradient_hooks(self._engine, (weight.param for weight in self._weights))
         self._hooks.suspend()
         with contextlib.ExitStack() as undo:
-            shadow(undo, self._root, "forward", self._compile(self._root.forward))
+            undo.enter_context(shadow(self._root, "forward", self._compile(self._root.forward)))
             for module in self._entrances:
-                shadow(undo, module, "_compiled_call_impl", None)
+                undo.enter_context(shadow(module, "_compiled_call_impl", None))
             undo.callback(self._modules.switch_off)
             self._modules.switch_on()
             self._exchange.begin(kind)

@@ -309,6 +309,18 @@ def test_flops_are_torchs(function):
     assert traced_flops(function, x()) == counter.get_total_flops() > 0
 
 
+@pytest.mark.parametrize(
+    "wanted", [list(mask) for mask in itertools.product([False, True], repeat=3) if any(mask[:2])], ids=str
+)
+def test_flops_of_an_op_that_leaves_some_results_out(wanted):
+    def gradients(gradient, a, weight):
+        return aten.convolution_backward(gradient, a, weight, [N], [1], [0], [1], False, [0], 1, wanted)
+
+    inputs = x(last=N - 1), x(), x(last=2)
+    one_product = 2 * inputs[0].numel() * inputs[2][0].numel()
+    assert traced_flops(gradients, *inputs) == sum(wanted[:2]) * one_product
+
+
 def test_each_kind_of_attention_counts_the_same_flops():
     from torch.nn.attention.flex_attention import flex_attention
 

@@ -1,8 +1,10 @@
-"""A job that meets none of the faults trains bit for bit as it does on stock torch."""
+"""FSDP2 and DDP jobs that meet none of the faults train bit for bit as they do on stock torch."""
 
 import pytest
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fsdp_job import sharded_llama, train_step
+from healthy_jobs import Job
 from support.ranks import rank_device, run_ranks, two_ranks_or_the_only_gpu
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -19,34 +21,61 @@ def switch(patched):
         compat.apply("gloo_avg")  # where it is selected, no FSDP2 job on gloo is healthy without it
 
 
-def save_and_resume(folder, patched_before, patched_after):
+class ShardedLlama:
+    def __init__(self):
+        self.job = sharded_llama(rank_device())
+
+    def step(self, seed):
+        return train_step(*self.job, seed)
+
+    def state_dict(self):
+        return dict(zip(("model", "optimizer"), get_state_dict(*self.job), strict=True))
+
+    def load_state_dict(self, state):
+        set_state_dict(*self.job, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+
+class Replicated(Job):
+    def __init__(self):
+        super().__init__(rank_device(), ddp=True)
+
+    def step(self, seed):
+        return super().step(2 * seed + dist.get_rank())
+
+
+def save_and_resume(build, folder, patched_before, patched_after):
     switch(patched_before)
-    job = sharded_llama(rank_device())
-    losses = [train_step(*job, seed) for seed in range(3)]
-    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(*job), strict=True)), checkpoint_id=folder)
+    job = build()
+    losses = [job.step(seed) for seed in range(3)]
+    dcp.save({"job": job}, checkpoint_id=folder)
 
     switch(patched_after)
-    job = sharded_llama(rank_device())
-    state = dict(zip(("model", "optimizer"), get_state_dict(*job), strict=True))
-    dcp.load(state, checkpoint_id=folder)
-    set_state_dict(*job, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    return losses + [train_step(*job, seed) for seed in range(3, 6)]
+    job = build()
+    dcp.load({"job": job}, checkpoint_id=folder)
+    losses += [job.step(seed) for seed in range(3, 6)]
+    assert [name for name, entry in compat.status().items() if entry.mattered and name != "gloo_avg"] == []
+    return losses
 
 
-def every_run(folder):
+def every_run(build, folder):
     switch(patched=False)
-    job = sharded_llama(rank_device())
-    uninterrupted = [train_step(*job, seed) for seed in range(6)]
+    job = build()
+    uninterrupted = [job.step(seed) for seed in range(6)]
     return uninterrupted, {
-        (before, after): save_and_resume(folder / f"{before}-{after}", before, after)
+        (before, after): save_and_resume(build, folder / f"{before}-{after}", before, after)
         for before in (False, True)
         for after in (False, True)
     }
 
 
+def every_job(folder):
+    return [every_run(build, folder / build.__name__) for build in (ShardedLlama, Replicated)]
+
+
 @pytest.mark.cuda_critical
 @pytest.mark.every_release
 def test_losses_are_bit_identical_whichever_side_of_the_save_is_patched(tmp_path):
-    for uninterrupted, resumed in run_ranks(every_run, tmp_path, world=two_ranks_or_the_only_gpu()):
-        assert uninterrupted[-1] < uninterrupted[0]
-        assert resumed == dict.fromkeys(resumed, uninterrupted)
+    for jobs in run_ranks(every_job, tmp_path, world=two_ranks_or_the_only_gpu()):
+        for uninterrupted, resumed in jobs:
+            assert uninterrupted[-1] < uninterrupted[0]
+            assert resumed == dict.fromkeys(resumed, uninterrupted)

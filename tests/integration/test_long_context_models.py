@@ -65,7 +65,11 @@ def test_padded_batches_of_varying_size_get_eagers_gradients_under_inductor(job,
                 for call in (compiled, model)
             )
             assert relative_error(got, want) <= (0.1 if job == "experts" else 1e-4)
-    assert [plan.chunk_tokens for plan in plans()[known:]] == [None, None, 64]
+    chunks = [plan.chunk_tokens for plan in plans()[known:]]
+    if job == "experts" and device.type == "cpu" and compat.torch_matches("<2.11"):
+        assert 64 in chunks  # there transformers reads the experts' addresses, which breaks the graph
+    else:
+        assert chunks == [None, None, 64]
 
 
 @pytest.mark.slow

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from deepspeed_on_cpu import prepare_deepspeed
+from healthy_jobs import Job
 from support.ranks import rank_device, run_ranks
 
 import compat
@@ -79,3 +81,25 @@ def test_hugging_face_model_with_dropout_under_inductor(any_plan_gains, device):
     assert plans()[-1].extra_flops > 0
     assert stock[-1] < stock[0]
     torch.testing.assert_close(patched, stock, rtol=1e-5, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_compiled_job_is_bit_identical_whichever_side_of_the_save_is_patched(device, tmp_path):
+    def start(patched):
+        torch.compiler.reset()
+        compat.apply_all(strict=True) if patched else compat.revert_all()
+        job = Job(device)
+        job.forward = torch.compile(job.model, fullgraph=True)
+        return job
+
+    runs = []
+    for patched in (False, True):
+        job = start(patched)
+        runs.append([job.step(seed) for seed in range(3)])
+        dcp.save({"job": job}, checkpoint_id=tmp_path / str(patched))
+        runs[-1] += [job.step(seed) for seed in range(3, 6)]
+        job = start(not patched)
+        dcp.load({"job": job}, checkpoint_id=tmp_path / str(patched))
+        assert [job.step(seed) for seed in range(3, 6)] == runs[-1][3:]
+        assert not any(entry.mattered for entry in compat.status().values())
+    assert runs[0] == runs[1] and runs[0][-1] < runs[0][0]

@@ -80,3 +80,20 @@ def test_a_mutated_buffer_and_returned_activations(device):
         results.append([total, hidden, hidden.stride(), *torch.autograd.grad(loss, list(layer.parameters()))])
     assert plans()[-1].chunk_tokens == 4
     torch.testing.assert_close(*results)
+
+
+def test_attentions_backward_by_heads_has_eagers_gradients(monkeypatch):
+    on_the_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    monkeypatch.setattr("compat.long_context._chunk.heads._LEAST_BYTES", {on_the_cpu: 0})
+    weights = [torch.randn(16, width, requires_grad=True) for width in (32, 16, 16)]
+
+    def loss(x):
+        query, key, value = ((x @ each / 4).unflatten(-1, (-1, 8)).transpose(1, 2) for each in weights)
+        key, value = (each.repeat_interleave(2, dim=1) for each in (key, value))
+        mixed = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return (mixed.transpose(1, 2).flatten(2) @ weights[0].T).square().mean()
+
+    compat.apply("min_cut", min_sequence=1, chunk_tokens=16)
+    compiled, inputs = Partitioned(loss), [torch.randn(2, 64, 16)]
+    assert relative_error(gradients(compiled, inputs, weights), gradients(loss, inputs, weights)) < 1e-5
+    assert len(compiled.backward.graph.find_nodes(op="call_function", target=on_the_cpu)) == 4

@@ -149,6 +149,16 @@ def test_what_is_not_known_to_be_pure_runs_once(weight, device, aggressive):
     assert [compiled.count(name) for name in ("convolution", "upsample", "dropout")] == [0, 0, 0]
 
 
+def test_a_model_that_starts_with_a_convolution_is_planned(weight, device):
+    def function(signal):
+        return (F.conv1d(signal, weight[..., None]).mT.tanh() @ weight).tanh().sum()
+
+    signal = torch.randn(1, 4, 16, device=device)
+    got, want = (gradients(call, [signal], [weight]) for call in (Partitioned(function), function))
+    assert plans()[-1].strategy == "recompute"
+    assert relative_error(got, want) <= 1e-5
+
+
 def test_a_buffer_that_the_forward_overwrites_is_not_read_again(weight, device):
     def function(x, offset):
         loss = ((x @ weight + offset[None]).sin() @ weight).sin().sum()

@@ -254,7 +254,9 @@ def check_no_harm(workload, device):
         assert patched <= 0.95 * stock
     if workload not in NO_GAIN:
         assert patched <= 0.85 * stock
-    if workload not in SEVERAL_PARTS:
+    # There transformers reads the experts' addresses, which breaks the graph.
+    is_broken_up = workload is experts and device.type == "cpu" and compat.torch_matches("<2.11")
+    if workload not in SEVERAL_PARTS and not is_broken_up:
         assert predicted == pytest.approx(patched, rel=0.15)
     return patched / stock, made
 

@@ -13,6 +13,7 @@ from compat._graph.axes import Axis
 from compat.long_context._analysis.sequence import TokenSequence
 from compat.long_context._analysis.tokens import follow_tokens
 from compat.long_context._chunk.flow import Flow
+from compat.long_context._chunk.heads import split_attention_backward
 from compat.long_context._chunk.loop import Loop
 from compat.long_context._chunk.op import chunk_loop
 from compat.long_context._chunk.runtime import ChunkSize
@@ -113,6 +114,7 @@ def find_stages(
     known.update(
         {node.name: by_shape[exact.shape(node)] for node in tangents if exact.shape(node) in by_shape}
     )
+    split_attention_backward(backward.graph)
     second = Stages(backward, known, sequence, fused)
     if not first.loops and not second.loops:
         raise CannotChunk("no token-wise stretch with a matmul was found")

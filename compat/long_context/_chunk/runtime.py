@@ -19,6 +19,11 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def _alignment(length: int) -> int:
+    """On CUDA, Inductor copies the whole span of an input that does not start at a multiple of 16 bytes."""
+    return 16 if length > 32 else 1
+
+
 class ChunkSize(NamedTuple):
     """`least` tokens, or more where that would make more than `count` chunks. A count of 0 sets no limit."""
 
@@ -28,14 +33,16 @@ class ChunkSize(NamedTuple):
     def at(self, tokens: int) -> int:
         by_count = _round_up(-(-tokens // self.count), _ROUND) if self.count else 0
         # Never all tokens at once: that chunk would be contiguous where others are not, and compile again.
-        return min(max(self.least, by_count), -(-tokens // 2))
+        half = -(-tokens // 2)
+        return min(max(self.least, by_count), _round_up(half, _alignment(half)))
 
 
 def chunk_lengths(tokens: int, size: ChunkSize, multiple: int) -> list[int]:
     length = _round_up(size.at(tokens), multiple)
     lengths = [min(length, tokens - start) for start in range(0, tokens, length)]
     if lengths[-1] == 1 and length > 2 and multiple == 1:  # a chunk of one token would need a body of its own
-        lengths[-2:] = length - 1, 2
+        moved = _alignment(length)
+        lengths[-2:] = length - moved, 1 + moved
     return lengths
 
 

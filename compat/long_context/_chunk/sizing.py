@@ -28,6 +28,12 @@ _LEAST = {"cpu": _Least(rows=128, entries=2**17)}
 _LEAST_ON_A_GPU = _Least(rows=1024, entries=2**25)
 
 
+def least_entries(device_type: str, width: int) -> int:
+    """In an automatic chunk of a value whose rows have `width` entries."""
+    least = _LEAST.get(device_type, _LEAST_ON_A_GPU)
+    return max(least.rows * width, least.entries)
+
+
 class Chunked(NamedTuple):
     step: Step
     footprint: Footprint
@@ -66,9 +72,8 @@ class Chunker:
         return self._with(dict.fromkeys(self._loops, size))
 
     def _smallest(self, loop: Loop) -> ChunkSize:
-        least = _LEAST.get(loop.device_type, _LEAST_ON_A_GPU)
         entries, width = loop.widest
-        tokens = max(least.rows * width, least.entries) * self._length // entries
+        tokens = least_entries(loop.device_type, width) * self._length // entries
         return ChunkSize(1 << max(tokens, 2).bit_length() - 1)
 
     def automatic(self) -> Chunked:

@@ -39,6 +39,10 @@ def size(node: Node, result_bytes: int) -> int:
     name = read.op_name(node)
     if "scaled_dot_product" in name:
         return _attention(node, name)
+    if name.startswith("compat.attention"):
+        # Each piece's results are made apart and then copied, and may have a key for each head.
+        piece_bytes = hints.nbytes(read.argument(node, "query")) // hints.shape(node)[0]
+        return _attention(node, name) // hints.shape(node)[0] + piece_bytes * (2 if "backward" in name else 1)
     if name in ("mm", "addmm") and _sums_in_a_second_buffer(node.meta["val"]):
         return 2 * result_bytes
     return int(node.meta.get(KEY, 0))

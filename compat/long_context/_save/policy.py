@@ -25,7 +25,9 @@ class Recipe:
 
 
 def can_recompute_attention(node: Node) -> bool:
-    """Torch's own kernels are pure unless they draw a dropout mask."""
+    """Torch's own kernels are pure unless they draw a dropout mask, which ours never does."""
+    if read.op_name(node) == "compat.attention":
+        return True
     return not ops.is_custom(node) and read.argument(node, "dropout_p", default=1) == 0
 
 

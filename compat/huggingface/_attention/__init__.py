@@ -1,0 +1,1 @@
+"""The attention of a padded, packed or windowed batch, without a sequence-by-sequence mask."""

@@ -1,0 +1,69 @@
+"""Logits that note what the model does to them, until it takes their cross-entropy."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from compat.huggingface._deferred import Deferred
+
+# Scaling, soft-capping, casts, shifts and reshapes: each is a method of a tensor, and changes none in place.
+_NOTED = {
+    *("mul", "div", "true_divide", "__mul__", "__rmul__", "__truediv__", "tanh"),
+    *("float", "to", "contiguous", "view", "reshape", "flatten", "__getitem__"),
+}
+
+
+class Change(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def changed(logits: Tensor, changes: Sequence[Change]) -> Tensor:
+    for method, args, kwargs in changes:
+        logits = logits[args[0]] if method == "__getitem__" else getattr(logits, method)(*args, **kwargs)
+    return logits
+
+
+class Logits(Deferred):
+    changes: tuple[Change, ...]
+    # Of these logits and the other arguments of `cross_entropy`. It may give `NotImplemented`.
+    loss: Callable[..., Any]
+    # All that come from one call of the head, oldest first.
+    relatives: list[weakref.ref["Logits"]]
+
+    @classmethod
+    def of_a_head(
+        cls, like: Tensor, device: torch.device, compute: Callable[[], Tensor], loss: Callable[..., Any]
+    ) -> "Logits":
+        logits = cls.of(like.shape, like.dtype, device, compute)
+        logits.changes, logits.loss, logits.relatives = (), loss, [weakref.ref(logits)]
+        return logits
+
+    def value(self) -> Tensor:
+        """All are computed together, since the code that needs one may write to it."""
+        with torch.enable_grad():
+            for reference in self.relatives:
+                if (relative := reference()) is not None:
+                    Deferred.value(relative)
+        return super().value()
+
+    def take_over(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        others = tree_leaves((args, kwargs))
+        if name == "cross_entropy" and not any(isinstance(each, Deferred) for each in others):
+            return self.loss(self, args, kwargs)
+        moves = any(isinstance(each, str | torch.device) for each in others)
+        if name not in _NOTED or moves or any(isinstance(each, Tensor) for each in others):
+            return NotImplemented
+        if not torch.is_grad_enabled():  # its result would gain a gradient when it is computed
+            return NotImplemented
+        change = [Change(name, tuple(args), kwargs)]
+        like = changed(torch.empty(self.shape, dtype=self.dtype, device="meta"), change)
+        after = self.of(like.shape, like.dtype, self.device, lambda: changed(Deferred.value(self), change))
+        after.changes, after.loss, after.relatives = (*self.changes, *change), self.loss, self.relatives
+        self.relatives.append(weakref.ref(after))
+        return after

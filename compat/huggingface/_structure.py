@@ -1,0 +1,72 @@
+"""Find the parts of a model by how transformers builds all of them, not by its family."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@dataclass(frozen=True)
+class Structure:
+    # Inside any wrapper, such as PEFT's.
+    model: Any
+    # The module that makes the masks and calls the blocks.
+    decoder: Any
+    # The models between the two. One for text and images makes its decoder's masks.
+    callers: list[Any]
+    blocks: list[Any]
+    # Those beside the blocks, such as the last.
+    norms: list[nn.Module]
+
+    @property
+    def copies_of_the_heads_gradient(self) -> int:
+        """At the end of the backward, beside the head's own: if it is tied, the embedding's and their sum."""
+        weight = getattr(self.model.get_output_embeddings(), "weight", None)
+        uses = sum(each is weight for _, each in self.model.named_parameters(remove_duplicate=False))
+        return 2 if uses > 1 else 0
+
+
+def _blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_named = isinstance(module, nn.ModuleList) and type(child).__name__ in names
+        yield from (
+            [child] if isinstance(child, GradientCheckpointingLayer) or is_named else _blocks(child, names)
+        )
+
+
+def find(wrapped: Any) -> Structure:
+    modules = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
+    models: list[Any] = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not models:
+        raise TypeError(
+            f"expected a transformers model, or a module around one, not {type(wrapped).__name__}"
+        )
+    model = models[0]
+    language_model = model.get_decoder()
+    if not isinstance(language_model, PreTrainedModel):  # as BERT's head, which is named `decoder`
+        language_model = model
+    blocks = list(_blocks(language_model, set(language_model._no_split_modules or ())))
+    # A tower for images or sound can lie within the language model, and has a config of its own.
+    own = type(language_model.config), type(language_model.config.get_text_config())
+    towers = (each for each in language_model.modules() if each in models and type(each.config) not in own)
+    in_towers = {module for tower in towers for module in tower.modules()}
+    blocks = [block for block in blocks if block not in in_towers] or blocks
+    if not blocks:
+        depth = getattr(language_model.config, "num_hidden_layers", None)
+        lists = (each for each in language_model.modules() if isinstance(each, nn.ModuleList))
+        blocks = next((list(each) for each in lists if len(each) == depth), [])
+    owners = [each for each in models if set(blocks) <= set(each.modules())]
+    decoder = owners[-1] if blocks else model
+    norms = [child for child in decoder.children() if type(child).__name__.endswith("Norm")]
+    return Structure(model, decoder, owners[1:-1] if blocks else [], blocks, norms)
+
+
+def why_not_compiled(block: nn.Module, decoder: Any) -> str:
+    """Empty if it is worth trying. Dynamo would unroll a loop over tokens, and not finish."""
+    has_convolution = any(isinstance(module, nn.Conv1d) for module in block.modules())
+    if has_convolution or not hasattr(decoder.config.get_text_config(), "num_attention_heads"):
+        return "it seems to be recurrent or convolutional"
+    return ""

@@ -1,0 +1,50 @@
+"""`run --huggingface` imports this: each `Trainer` then gives its model to `compat.huggingface.compile`."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.registry import register
+from compat.long_context._options import Options
+
+
+@dataclass(frozen=True)
+class _Options:
+    min_sequence: int = 1
+    chunk_tokens: Any = "auto"
+    recompute_attention: bool | None = None
+    peak_memory: int | str | None = None
+    offload: bool = False
+    keep_logits: bool = False
+    backend: str = "inductor"
+
+    def __post_init__(self) -> None:
+        """Before the job loads its model."""
+        Options(self.min_sequence, self.chunk_tokens, self.recompute_attention or False, self.peak_memory)
+
+
+def _train(options: _Options, original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Here the model has its adapters, and DDP, FSDP2 and DeepSpeed have yet to wrap it."""
+    from compat.huggingface._trainer import compile_model_of
+
+    compile_model_of(self, asdict(options))
+    return original(self, *args, **kwargs)
+
+
+def _probe() -> bool:
+    from compat.huggingface._trainer import is_compiled_by_a_trainer
+
+    return is_compiled_by_a_trainer()
+
+
+register(
+    Patch(
+        name="huggingface",
+        summary="A Trainer's model holds dense masks, full logits and every activation",
+        range=">=2.6",
+        edits=(Wrap("transformers.trainer:Trainer._inner_training_loop", _train),),
+        probe=Probe(_probe, True),
+        options=_Options,
+    )
+)

@@ -1,0 +1,145 @@
+"""A pipeline step shrinks the gradients of earlier steps, so steps without `zero_grad` do not add up.
+
+At its end a step divides each `.grad` by the number of microbatches, including what was there before. We
+multiply that part by the same number first, which needs no memory. An evaluation we keep from dividing at
+all.
+
+From 2.12 each change between training and evaluation also drops the gradients of FSDP stages, as it infers
+their shapes anew. We set those gradients aside meanwhile.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.outcomes import mattered
+
+_PACKAGE = "torch.distributed.pipelining"
+
+
+def _gradients(stage: Any) -> list[torch.Tensor]:
+    # After an evaluation, FSDP may show gathered parameters in place of the shards that hold the gradients.
+    divided = (reference() for reference in getattr(stage, "_compat_divided", ()))
+    parameters = dict.fromkeys([*stage.submod.parameters(), *divided])
+    return [p.grad for p in parameters if p is not None and p.grad is not None]
+
+
+@torch.no_grad()
+def _scale_up_earlier_gradients(schedule: Any, stage: Any) -> bool:
+    """True if there were any."""
+    # A schedule of the user's own may never divide, and FSDP stages may put it off to a later step.
+    is_torchs_own = type(schedule)._step_microbatches.__module__.startswith(_PACKAGE)
+    has_divided = getattr(stage, "_compat_has_divided", is_torchs_own)
+    stage._compat_has_divided = False
+    gradients = _gradients(stage) if has_divided else []
+    for gradient in gradients:
+        gradient.mul_(schedule._n_microbatches)
+    # Once only, since it waits for the device, and `zero_grad` may leave zeros at every step.
+    if gradients and not hasattr(stage, "_compat_was_checked"):
+        stage._compat_was_checked = True
+        if any(getattr(gradient, "_local_tensor", gradient).any() for gradient in gradients):
+            mattered(
+                "pipeline_accumulate", "a pipeline step would have shrunk the gradients of earlier steps"
+            )
+    return bool(gradients)
+
+
+@torch.no_grad()
+def _scale_back(schedule: Any, stage: Any) -> None:
+    if not stage._compat_has_divided:
+        for gradient in _gradients(stage):
+            gradient.div_(schedule._n_microbatches)
+        stage._compat_has_divided = True
+
+
+def _step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not self.scale_grads or self._n_microbatches == 1:
+        return original(self, *args, **kwargs)
+    stages = self._stages if hasattr(self, "_stages") else [self._stage]
+    for stage in stages:
+        stage._compat_evaluates = not self._has_backward
+    scaled = [stage for stage in stages if self._has_backward and _scale_up_earlier_gradients(self, stage)]
+    try:
+        return original(self, *args, **kwargs)
+    except Exception:  # the job may skip this batch and use the gradients that it has
+        for stage in scaled:
+            _scale_back(self, stage)
+        raise
+    finally:
+        for stage in stages:
+            stage._compat_evaluates = False
+
+
+def _divide(original: Callable[..., None], self: Any, grad_scale_factor: int) -> None:
+    if not getattr(self, "_compat_evaluates", False):
+        original(self, grad_scale_factor)
+        self._compat_has_divided = True
+        self._compat_divided = [weakref.ref(parameter) for parameter in self.submod.parameters()]
+
+
+def _keep_sharded_gradients(
+    original: Callable[..., Any],
+    self: Any,
+    stages: Any,
+    args: Any,
+    kwargs: Any,
+    target: Any,
+    fwd_initialized: bool,
+    bwd_initialized: bool,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    from torch.distributed.fsdp import FSDPModule
+
+    kept = {}
+    if not fwd_initialized or self._has_backward != bwd_initialized:
+        sharded: list[Any] = [
+            each for stage in stages for each in stage.submod.modules() if isinstance(each, FSDPModule)
+        ]
+        for module in sharded:
+            module.reshard()
+        kept = {p: p.grad for module in sharded for p in module.parameters() if p.grad is not None}
+    for parameter in kept:
+        parameter.grad = None  # or the trial backward could add to it
+    try:
+        return original(
+            self, stages, args, kwargs, target, fwd_initialized, bwd_initialized, *rest, **options
+        )
+    finally:
+        for parameter, gradient in kept.items():
+            parameter.grad = gradient
+
+
+def _probe() -> float:
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    layer: Any = torch.nn.Linear(1, 1, bias=False)
+    example = torch.ones(1, 1)
+    stage = PipelineStage(layer, 0, 1, example.device, input_args=(example,), output_args=(layer(example),))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=lambda output, target: output.mean())
+    gradients = []
+    for _ in range(2):
+        schedule.step(torch.ones(2, 1), target=torch.ones(2, 1))
+        gradients.append(float(layer.weight.grad))
+    return gradients[1] / gradients[0]
+
+
+PATCH = Patch(
+    name="pipeline_accumulate",
+    summary="A pipeline step shrinks the gradients that earlier steps have accumulated",
+    range=">=2.7",
+    edits=(
+        Wrap(f"{_PACKAGE}.schedules:PipelineScheduleSingle.step", _step),
+        Wrap(f"{_PACKAGE}.schedules:PipelineScheduleMulti.step", _step),
+        Wrap(f"{_PACKAGE}.stage:_PipelineStageBase.scale_grads", _divide),
+        Wrap(
+            f"{_PACKAGE}.schedules:_PipelineSchedule._initialize_pp_stages",
+            _keep_sharded_gradients,
+            range=">=2.12",
+        ),
+    ),
+    probe=Probe(_probe, 2.0, ranks=1),
+)

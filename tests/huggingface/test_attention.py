@@ -1,0 +1,88 @@
+"""Attention in pieces against `scaled_dot_product_attention` with the dense mask."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compat.huggingface._attention import kernels
+from compat.huggingface._attention.layout import HasGaps, Piece, Shape, causal_ranges, lay_out, ranges_of
+from compat.huggingface._attention.op import attend
+
+pytestmark = pytest.mark.every_release
+
+
+def dense_mask(length, left=0, right=0, window=None, document=None, image=None):
+    queries, keys = torch.arange(length)[:, None], torch.arange(length)
+    sees = keys <= queries
+    if image:
+        sees = sees | (image[0] <= keys) & (keys < image[1]) & (image[0] <= queries) & (queries < image[1])
+    sees = sees & (keys > queries - (window or length)) & (left <= keys) & (keys < length - right)
+    return sees & (keys // document == queries // document) if document else sees
+
+
+def layout_of(mask):
+    rows, _, length, _ = mask.shape
+    ranges = ranges_of(lambda first, count: mask[:, :, first : first + count], rows, length, mask.device)
+    return lay_out(ranges, mask.device)
+
+
+def worst_error(mask, dtype=torch.float32, heads=(4, 2), features=(16, 16)):
+    rows, _, length, _ = mask.shape
+    sizes = [(heads[0], features[0]), (heads[1], features[0]), (heads[1], features[1])]
+    made = [torch.randn(rows, length, *size).to(mask.device, dtype).transpose(1, 2) for size in sizes]
+    operands = [each.requires_grad_() for each in made]
+    exact = [each.detach().cpu().double().requires_grad_() for each in operands]
+    want = F.scaled_dot_product_attention(*exact, mask.cpu(), scale=0.3, enable_gqa=True)
+    got, gradient = attend(*operands, layout_of(mask), 0.3), torch.randn_like(want)
+    wanted = [want, *torch.autograd.grad(want, exact, gradient)]
+    results = [got, *torch.autograd.grad(got, operands, gradient.to(got))]
+    pairs = zip(results, wanted, strict=True)
+    return torch.stack([(a.cpu() - b).norm() / b.norm().clamp(min=1) for a, b in pairs]).max().item()
+
+
+rows = st.fixed_dictionaries(
+    {"left": st.integers(0, 80), "right": st.integers(0, 80)},
+    optional={"window": st.integers(1, 300), "document": st.integers(1, 120)},
+)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 330), st.lists(rows, min_size=1, max_size=2))
+def test_any_padding_window_and_packing(length, patterns):
+    assert worst_error(torch.stack([dense_mask(length, **each) for each in patterns])[:, None]) < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(("heads", "features"), [((4, 2), (64, 64)), ((2, 2), (20, 12))])
+def test_each_kernel(device, dtype, tolerance, heads, features):
+    patterns = [{"left": 5, "right": 70}, {"window": 33}, {"document": 101}, {"image": (50, 120)}]
+    mask = torch.stack([dense_mask(301, **each) for each in patterns])[:, None].to(device)
+    assert {line[-1] for line in layout_of(mask).pieces.tolist()} == set(Shape)
+    assert worst_error(mask, dtype, heads, features) < tolerance
+
+
+def test_padding_and_packing_need_no_mask():
+    mask = torch.stack([dense_mask(200, left=10, right=50), dense_mask(200, document=120)])[:, None]
+    assert list(map(Piece._make, layout_of(mask).pieces.tolist()))[:-1] == [
+        (0, 0, 10, 0, 0, Shape.NONE),
+        (0, 10, 150, 10, 150, Shape.CAUSAL),
+        (0, 150, 200, 10, 150, Shape.ALL),
+        (1, 0, 120, 0, 120, Shape.CAUSAL),
+        (1, 120, 200, 120, 200, Shape.CAUSAL),
+    ]
+
+
+def test_bfloat16_has_no_kernel_before_ampere(monkeypatch):
+    for capability, dtype, exists in [(7, "bfloat16", False), (7, "float16", True), (8, "bfloat16", True)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, major=capability: (major, 5))
+        assert kernels.exist_for(torch.device("cuda"), getattr(torch, dtype)) == exists
+
+
+def test_a_gap_is_refused():
+    is_token = torch.tensor([[True, False, True, True]])
+    with pytest.raises(HasGaps):
+        causal_ranges(is_token)
+    with pytest.raises(HasGaps):
+        layout_of((dense_mask(4) & is_token)[None, None])

@@ -1,0 +1,190 @@
+"""Trainer and TRL with their defaults, on batches of varying length: with us and without."""
+
+import math
+import os
+import tempfile
+
+import pytest
+import torch
+import transformers
+from peak import peak_bytes
+from support.ranks import run_ranks
+from support.tiny_models import VOCABULARY, tiny, without_kernels
+
+import compat.huggingface
+
+STEPS = 3
+_ZERO = {
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+}
+_SMALL_BUCKETS = {"reduce_bucket_size": 10**4, "allgather_bucket_size": 10**4}
+PARALLELISM = {
+    "ddp": {},
+    "fsdp2": {"fsdp": True, "fsdp_config": {"version": 2}},
+    "zero2": {"deepspeed": _ZERO | {"zero_optimization": {"stage": 2, **_SMALL_BUCKETS}}},
+    "zero3": {
+        "deepspeed": _ZERO
+        | {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 100, **_SMALL_BUCKETS}}
+    },
+}
+
+
+def tokenizer():
+    import tokenizers
+
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="1", eos_token="2")
+
+
+def rows():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(3, VOCABULARY, (200 + 13 * n,), generator=generator).tolist() for n in range(24)]
+
+
+def build_trainer(kind, model, settings):
+    if kind == "Trainer":
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+        dataset = [{"input_ids": row} for row in rows()]
+        return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, dataset)
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    settings = {"bf16": False} | settings  # TRL's default, but the losses are compared closely
+    if kind == "SFT":
+        dataset = datasets.Dataset.from_dict({"input_ids": rows()})
+        return trl.SFTTrainer(
+            model, trl.SFTConfig(**settings), train_dataset=dataset, processing_class=tokenizer()
+        )
+    parts = {"prompt": slice(50), "chosen": slice(50, None), "rejected": slice(90, None)}
+    texts = {name: [" " + " ".join(map(str, row[part])) for row in rows()] for name, part in parts.items()}
+    dataset, reference = datasets.Dataset.from_dict(texts), tiny("llama", layers=3)
+    return trl.DPOTrainer(
+        model, reference, trl.DPOConfig(**settings), train_dataset=dataset, processing_class=tokenizer()
+    )
+
+
+def train(kind, is_compiled, resume=None, **settings):
+    """Each step's loss and norm of the gradient, the last step's peak, and the report."""
+    model = tiny("llama", layers=3, tie_word_embeddings=True)
+    handle = is_compiled and compat.huggingface.compile(model, backend=without_kernels)
+    with tempfile.TemporaryDirectory() as folder:
+        usual = {
+            "output_dir": folder,
+            "max_steps": STEPS,
+            "per_device_train_batch_size": 2,
+            "learning_rate": 1e-2,
+        }
+        quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": "none"}
+        trainer = build_trainer(
+            kind, model, usual | quiet | {"use_cpu": not torch.cuda.is_available()} | settings
+        )
+        training_step, peaks = trainer.training_step, []
+
+        def measured(*args):
+            if trainer.state.global_step < STEPS - 1:
+                return training_step(*args)
+            peaks.append(peak_bytes(lambda: peaks.append(training_step(*args)), trainer.args.device))
+            return peaks.pop(-2)
+
+        trainer.training_step = measured
+        trainer.train(resume)
+        if "deepspeed" in settings and handle:
+            handle.remove()
+            assert trainer.model_wrapped(input_ids=torch.tensor([[3, 4]])).logits.isfinite().all()
+    logged = [
+        entry[key] for entry in trainer.state.log_history for key in ("loss", "grad_norm") if key in entry
+    ]
+    return logged, max(peaks), str(handle), type(trainer.model_wrapped).__name__
+
+
+def assert_as_good(ours, stock, tolerance=1e-4):
+    (logged, peak, report, _), (expected, stock_peak, _, _) = ours, stock
+    assert len(logged) == 2 * STEPS
+    assert all(map(math.isfinite, logged))
+    assert logged == pytest.approx(expected, rel=tolerance)
+    assert "3 x LlamaDecoderLayer:\n  compiled" in report
+    assert "as before" not in report, report
+    assert "dense" not in report
+    assert peak <= stock_peak
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        pytest.param("Trainer", {"gradient_accumulation_steps": 2}, marks=pytest.mark.slow),
+        ("SFT", {}),
+        pytest.param("DPO", {}, marks=pytest.mark.slow),
+        pytest.param("SFT", {"bf16": True}, marks=pytest.mark.slow),
+        pytest.param("SFT", {"padding_free": True, "max_length": None}, marks=pytest.mark.slow),
+        pytest.param(
+            "Trainer", {"torch_compile": True, "torch_compile_backend": "eager"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_one_process(kind, settings):
+    ours, stock = train(kind, True, **settings), train(kind, False, **settings)
+    assert_as_good(ours, stock, 2e-2 if settings.get("bf16") else 1e-4)
+
+
+@pytest.mark.slow
+def test_label_smoothing_gets_the_logits():
+    (logged, _, report, _), (expected, *_) = (
+        train("Trainer", each, label_smoothing_factor=0.1) for each in (True, False)
+    )
+    assert logged == pytest.approx(expected, rel=1e-4)
+    assert "the call has no labels" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_saved_by_us", [False, True])
+def test_a_checkpoint_resumes_on_the_other_side(is_saved_by_us, tmp_path):
+    whole, *_ = train("Trainer", is_saved_by_us, output_dir=tmp_path, save_strategy="steps", save_steps=1)
+    resumed, *_ = train("Trainer", not is_saved_by_us, resume=str(tmp_path / "checkpoint-1"))
+    assert resumed == pytest.approx(whole, rel=1e-4)
+
+
+def allow_fsdp_on_the_cpu():
+    """Accelerate ignores the request there, though FSDP2 runs on gloo."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    initialize = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+def on_a_rank(kind, parallelism):
+    if "zero" in parallelism:
+        from deepspeed_on_cpu import prepare_deepspeed
+
+        prepare_deepspeed()
+    if parallelism == "fsdp2":
+        allow_fsdp_on_the_cpu()
+        compat.apply("gloo_avg")
+    os.environ["MASTER_PORT"] = "0"  # Accelerate asks for one, though the group exists
+    ours = train(kind, True, **PARALLELISM[parallelism])
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    return ours, train(kind, False, **PARALLELISM[parallelism])
+
+
+@pytest.mark.parametrize("kind", ["Trainer", pytest.param("SFT", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("parallelism", "wrapper"),
+    [
+        pytest.param("ddp", "DistributedDataParallel", marks=pytest.mark.slow),
+        ("fsdp2", "FSDPLlamaForCausalLM"),
+        pytest.param("zero2", "DeepSpeedEngine", marks=pytest.mark.slow),
+        ("zero3", "DeepSpeedEngine"),
+    ],
+)
+def test_two_ranks(kind, parallelism, wrapper):
+    for ours, stock in run_ranks(on_a_rank, kind, parallelism):
+        assert ours[-1] == wrapper
+        assert_as_good(ours, stock)

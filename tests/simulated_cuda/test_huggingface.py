@@ -1,0 +1,89 @@
+"""`compat.huggingface` on CUDA's kernels, at the widths of Llama-3-8B."""
+
+import gc
+
+import pytest
+import torch
+from peak import peak_bytes
+
+from simulated_cuda.device import counting
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+
+from support.tiny_models import tiny  # noqa: E402
+
+import compat.huggingface  # noqa: E402
+from compat.huggingface._attention.layout import causal_ranges, lay_out  # noqa: E402
+from compat.huggingface._attention.op import attend  # noqa: E402
+
+TOKENS, WIDTH, LAYERS = 32768, 4096, 4
+STREAM = TOKENS * WIDTH * 2
+
+
+def test_a_step_holds_two_streams_for_each_layer_and_none_when_it_offloads(device, monkeypatch):
+    monkeypatch.setattr(
+        transformers.masking_utils, "find_packed_sequence_indices", lambda _: None
+    )  # no values
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = transformers.LlamaConfig(hidden_size=WIDTH, num_hidden_layers=LAYERS, **sizes)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        ids = torch.zeros(1, TOKENS, dtype=torch.long)
+    model.get_input_embeddings().requires_grad_(False)  # its kernel reads a count from the device
+    model.enable_input_require_grads()
+    handle = compat.huggingface.compile(model)
+
+    def streams():
+        """Held after the forward, and at the peak of a step that accumulates."""
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        loss = model(input_ids=ids, labels=ids).loss
+        held = torch.cuda.memory_allocated() - before
+        loss.backward()
+        return held / STREAM, peak_bytes(
+            lambda: model(input_ids=ids, labels=ids).loss.backward(), device
+        ) / STREAM
+
+    streams()
+    held, peak = streams()
+    assert 2 * LAYERS + 2 < held < 2 * LAYERS + 2.3
+    assert peak < 2 * LAYERS + 10.5
+    assert "in slabs" in str(handle)
+
+    from trl.models.activation_offloading import get_act_offloading_ctx_manager
+
+    with get_act_offloading_ctx_manager(model, use_streams=False):
+        assert streams()[0] < 3.2
+    assert "as before" not in str(handle)
+
+    model.activation_checkpointing_enable(offload=True)
+    held, peak = streams()
+    assert held < 3.2  # beside the last norm's input and result, the hook keeps the embeddings
+    assert peak < 13.5
+    assert "pinned host memory" in str(handle)
+
+
+def test_cuda_graphs_stay_off_though_the_process_has_them_on(device, monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    model = tiny("llama").to(device)
+    model.get_input_embeddings().requires_grad_(False)
+    ids = torch.zeros(1, 64, dtype=torch.long, device=device)
+    handle = compat.huggingface.compile(model)
+    for _ in range(3):
+        with torch._inductor.config.patch({"triton.cudagraphs": True}), counting() as step:
+            model(input_ids=ids, labels=ids).loss.backward()
+    assert step.graph_launches == 0 < step.matmuls
+    assert "as before" not in str(handle)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_pieces_launch_without_a_dense_mask(device, dtype):
+    positions = torch.arange(TOKENS)
+    padded = causal_ranges(((positions > 10) & (positions < 30001))[None])
+    windowed = torch.stack([(positions - 1000).clamp(min=0), positions + 1])[:, None]
+    layout = lay_out(torch.cat([padded, windowed], dim=1), device)
+    operands = [torch.empty(2, TOKENS, heads, 128, dtype=dtype, device=device) for heads in (8, 2, 2)]
+    query, key, value = (each.transpose(1, 2).requires_grad_() for each in operands)
+    peak = peak_bytes(lambda: attend(query, key, value, layout, None).backward(query.detach()), device)
+    assert [each.grad.shape for each in (query, key, value)] == [query.shape, key.shape, value.shape]
+    assert peak < 8 * query.nbytes <= 2 * TOKENS**2
