@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
-from compat._engine.outcomes import mattered
+from compat._engine.outcomes import mattered, unmended
+from compat._engine.versions import torch_matches
 
 _PACKAGE = "torch.distributed.pipelining"
 
@@ -27,9 +28,33 @@ def _gradients(stage: Any) -> list[torch.Tensor]:
     return [p.grad for p in parameters if p is not None and p.grad is not None]
 
 
+def _is_captured(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _forgets_to_divide(schedule: Any, stage: Any) -> bool:
+    """To 2.9, the runtime divides only if a stage's last backward is whole, not split in two."""
+    order = getattr(schedule, "pipeline_order_with_comms", None)
+    if not order or not torch_matches("<2.10"):
+        return False
+    for action in reversed(order[schedule.rank]):
+        for part in reversed(getattr(action, "sub_actions", None) or [action]):
+            kind = part.computation_type.name
+            if part.stage_index == stage.stage_index and kind in ("FULL_BACKWARD", "BACKWARD_WEIGHT"):
+                return bool(kind == "BACKWARD_WEIGHT")
+    return False
+
+
 @torch.no_grad()
 def _scale_up_earlier_gradients(schedule: Any, stage: Any) -> bool:
     """True if there were any."""
+    if _forgets_to_divide(schedule, stage):
+        unmended(
+            "pipeline_accumulate",
+            f"this schedule ignores scale_grads for stage {stage.stage_index}, so its gradients are too big. "
+            "Pass scale_grads=False, and divide the loss by the number of microbatches",
+        )
+        return False
     # A schedule of the user's own may never divide, and FSDP stages may put it off to a later step.
     is_torchs_own = type(schedule)._step_microbatches.__module__.startswith(_PACKAGE)
     has_divided = getattr(stage, "_compat_has_divided", is_torchs_own)
@@ -38,7 +63,7 @@ def _scale_up_earlier_gradients(schedule: Any, stage: Any) -> bool:
     for gradient in gradients:
         gradient.mul_(schedule._n_microbatches)
     # Once only, since it waits for the device, and `zero_grad` may leave zeros at every step.
-    if gradients and not hasattr(stage, "_compat_was_checked"):
+    if gradients and not hasattr(stage, "_compat_was_checked") and not _is_captured(gradients[0]):
         stage._compat_was_checked = True
         if any(getattr(gradient, "_local_tensor", gradient).any() for gradient in gradients):
             mattered(

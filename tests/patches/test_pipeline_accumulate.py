@@ -1,6 +1,7 @@
 """Pipeline steps without `zero_grad`, against the gradients of one process."""
 
 import copy
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
 
 import compat
 
@@ -70,6 +72,25 @@ def an_evaluation_leaves_gradients_alone():
         job.run(method)
 
 
+def a_split_backward_leaves_earlier_gradients_alone():
+    """To 2.9 the runtime divides only after a whole backward. The stage's last one decides."""
+    device = rank_device()
+    group, _ = dist.new_subgroups(1)
+    for actions in ("0F0,0F1,0I0,0W0,0B1", "0F0,0F1,0I0,0W0,0I1,0W1", "0F0,0F1,0B0,0I1,0W1"):
+        layer, x = nn.Linear(2, 2).to(device), torch.ones(2, 2, device=device)
+        shapes = {"input_args": (x[:1],), "output_args": (layer(x[:1]),)}
+        stage = pipelining.PipelineStage(layer, 0, 1, device, group=group, **shapes)
+        schedule = _PipelineScheduleRuntime([stage], 2, loss_fn=F.mse_loss)
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(actions, file=file, flush=True)
+            schedule._load_csv(file.name)
+        layer.weight.grad = torch.ones_like(layer.weight)
+        schedule.step(x, target=layer(x).detach())  # which has no gradient of its own
+        torch.testing.assert_close(layer.weight.grad, torch.ones_like(layer.weight))
+        is_ignored = "W1" in actions and compat.torch_matches("<2.10")
+        assert ("ignores scale_grads" in outcome("pipeline_accumulate")) == is_ignored
+
+
 def a_refused_step_leaves_gradients_alone():
     job = Job(pipelining.ScheduleGPipe)
     job.run()
@@ -97,7 +118,7 @@ def an_evaluation_leaves_sharded_gradients_alone():
         torch.testing.assert_close(layer.weight.grad.full_tensor(), whole.weight.grad)
 
 
-SCENARIOS = [steps_add_up, zeroed_gradients_are_no_outcome]
+SCENARIOS = [steps_add_up, zeroed_gradients_are_no_outcome, a_split_backward_leaves_earlier_gradients_alone]
 if compat.torch_matches(">=2.9"):
     SCENARIOS += [an_evaluation_leaves_gradients_alone, an_evaluation_leaves_sharded_gradients_alone]
     SCENARIOS += [a_refused_step_leaves_gradients_alone]
