@@ -91,10 +91,10 @@ def test_chunks_cover_the_tokens(size, multiple):
         assert all(length > 0 and length % multiple == 0 for length in lengths)
 
 
-@pytest.mark.parametrize("size", [ChunkSize(64), ChunkSize(64, 2), ChunkSize(4096)], ids=str)
+@pytest.mark.parametrize("size", [(33,), (47,), (64,), (64, 2), (101,), (4096,)], ids=str)
 def test_long_chunks_start_at_aligned_tokens(size):
     for tokens in range(65, 600):
-        *whole, last = chunk_lengths(tokens, size, multiple=1)
+        *whole, last = chunk_lengths(tokens, ChunkSize(*size), multiple=1)
         assert {length % 16 for length in whole} == {0}
         assert 1 < last == tokens - sum(whole)
 

@@ -21,7 +21,7 @@ def _round_up(number: int, multiple: int) -> int:
 
 def _alignment(length: int) -> int:
     """On CUDA, Inductor copies the whole span of an input that does not start at a multiple of 16 bytes."""
-    return 16 if length > 32 else 1
+    return 16 if length >= 32 else 1
 
 
 class ChunkSize(NamedTuple):
@@ -34,7 +34,8 @@ class ChunkSize(NamedTuple):
         by_count = _round_up(-(-tokens // self.count), _ROUND) if self.count else 0
         # Never all tokens at once: that chunk would be contiguous where others are not, and compile again.
         half = -(-tokens // 2)
-        return min(max(self.least, by_count), _round_up(half, _alignment(half)))
+        least = self.least - self.least % _alignment(self.least)
+        return min(max(least, by_count), _round_up(half, _alignment(half)))
 
 
 def chunk_lengths(tokens: int, size: ChunkSize, multiple: int) -> list[int]:
