@@ -66,6 +66,16 @@ def test_fit_says_what_is_wrong(tmp_path, monkeypatch, capsys):
         assert message in printed.err
 
 
+def test_run_has_the_defaults_of_compile():
+    """The patch repeats them, as it may not import transformers before the script does."""
+    script = (
+        "import json, compat, compat.patches._trainer; compat.apply('huggingface');"
+        "print(json.dumps(dict(compat.status()['huggingface'].options)))"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert json.loads(printed) == compat.huggingface.compile.__kwdefaults__ | {"backend": "inductor"}
+
+
 def test_run_compiles_the_model_of_any_trainer(tmp_path):
     (script := tmp_path / "train.py").write_text(_SCRIPT)
     options = ["--set=huggingface.backend=aot_eager", "--set=huggingface.recompute_attention=True"]
