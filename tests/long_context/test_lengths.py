@@ -147,7 +147,10 @@ def test_twelve_lengths_under_inductor_cold_and_warm(device, tmp_path, pytestcon
             logits_bytes = 2 * tokens * 2048 * 4
             assert (peak < logits_bytes) == (tokens >= 256)
     compilations = cold[3]
-    assert compilations[-1] == compilations[LENGTHS.index(256)] > 0
+    # 513 tokens end in a chunk with as many rows as the model is wide, which torch tells apart from 2.15.
+    for_a_square_chunk = int(torch.__version__ >= "2.15")
+    assert compilations[LENGTHS.index(300)] == compilations[LENGTHS.index(256)] > 0
+    assert compilations[-1] == compilations[LENGTHS.index(256)] + for_a_square_chunk
     assert warm[1] == cold[1]
     assert warm[3][-1] <= (2 if torch.__version__ < "2.8" else 0) < compilations[-1]
 
