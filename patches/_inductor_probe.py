@@ -3,7 +3,7 @@
 from compat._engine.errors import CannotProbe
 
 
-def require_compiler() -> None:
+def require_compiler(*, for_vector_code: bool = False) -> None:
     from torch._inductor import config
     from torch._inductor.cpp_builder import get_cpp_compiler
     from torch._inductor.exc import InvalidCxxCompiler
@@ -12,4 +12,5 @@ def require_compiler() -> None:
         get_cpp_compiler()
     except InvalidCxxCompiler as error:
         raise CannotProbe("Inductor finds no C++ compiler") from error
-    config.cpp.vec_isa_ok = False  # the search for vector units takes longer than a probe
+    if not for_vector_code:
+        config.cpp.vec_isa_ok = False  # the search for vector units takes longer than a probe

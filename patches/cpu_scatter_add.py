@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
-from compat._engine.errors import CannotProbe
 
 
 def _keep_accumulating(
@@ -33,13 +32,9 @@ def _keep_accumulating(
 
 
 def _probe() -> torch.Tensor:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-    from torch._inductor.exc import InvalidCxxCompiler
+    from compat.patches._inductor_probe import require_compiler
 
-    try:
-        get_cpp_compiler()
-    except InvalidCxxCompiler as error:
-        raise CannotProbe("Inductor finds no C++ compiler") from error
+    require_compiler(for_vector_code=True)
     torch.set_num_threads(1)
     table = torch.zeros(2, 32, requires_grad=True)
     look_up = torch.compile(lambda tokens: torch.nn.functional.embedding(tokens, table))
