@@ -1,11 +1,9 @@
 """What `torch.compile` would hand its graphs to, for a backend of ours to call."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch._inductor.config
 
 # torch.compile keeps these for itself.
 DYNAMO_OPTIONS = ("guard_filter_fn", "use_aoti")
@@ -19,8 +17,3 @@ def backend_for(arguments: Mapping[str, Any]) -> Any:
     if (backend := arguments.get("backend") or "inductor") == "inductor":
         return torch._TorchCompileInductorWrapper(*settings)
     return torch._TorchCompileWrapper(backend, *settings)
-
-
-def inductor_setting(configured: Mapping[str, Any], name: str) -> Any:
-    """From the call's mode and options, or else from the process's config as it is now."""
-    return configured.get(name, functools.reduce(getattr, name.split("."), torch._inductor.config))

@@ -12,7 +12,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import partitioners
 
-from compat._backends import backend_for, inductor_setting
+from compat._backends import backend_for
 from compat.zero3._deepspeed import is_placeholder
 from compat.zero3._directory import look_up
 from compat.zero3._fallback import IN_PLACE
@@ -53,7 +53,10 @@ def compiler_for(
 
 def _inductor(reuse_distance: int, arguments: dict[str, Any]) -> Backend:
     inductor = backend_for(arguments)
-    setting = functools.partial(inductor_setting, dict(inductor.config))
+    configured = dict(inductor.config)
+
+    def setting(name: str) -> Any:
+        return configured.get(name, functools.reduce(getattr, name.split("."), torch._inductor.config))
 
     def check() -> None:
         # Both would run the gathers once and reuse the result.
