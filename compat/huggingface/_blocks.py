@@ -48,6 +48,10 @@ class Kind:
         self._notes.warn(self.name, f"runs as before: {reason}")
 
     @property
+    def graphs(self) -> int:
+        return sum(each.graphs for each in self.compiled.values())
+
+    @property
     def costs(self) -> dict[Way, Cost]:
         return {way: each.cost for way, each in self.compiled.items() if each.cost}
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -77,10 +77,8 @@ def inner_backend(arguments: Mapping[str, Any]) -> Callable[..., Any]:
     return backend
 
 
-@contextlib.contextmanager
-def _patched(config: Any, **settings: Any) -> Iterator[None]:
-    with config.patch({name: value for name, value in settings.items() if hasattr(config, name)}):
-        yield
+def _patched(config: Any, **settings: Any) -> contextlib.AbstractContextManager[None]:
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
 def _torchs_own_linear() -> contextlib.AbstractContextManager[None]:

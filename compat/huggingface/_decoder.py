@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,9 +28,9 @@ STEP = "the step"
 _CACHE_NAMES = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
-def _gradient_bytes(parameters: Iterable[Tensor]) -> int:
+def _gradient_bytes(module: nn.Module) -> int:
     """On this rank."""
-    shards = (getattr(each, "_local_tensor", each) for each in parameters if each.requires_grad)
+    shards = (getattr(each, "_local_tensor", each) for each in module.parameters() if each.requires_grad)
     return sum(each.numel() * each.element_size() for each in shards)
 
 
@@ -72,6 +71,10 @@ class Decoder:
         }
         self.forwards = [self._forward, *self._parts.values(), *self._callers.values()]
 
+    @property
+    def leaves_all_blocks_alone(self) -> bool:
+        return all(self.kinds[block].is_left_alone for block in self.blocks)
+
     def _sort(self, modules: list[nn.Module]) -> dict[nn.Module, Kind]:
         kinds: dict[Any, Kind] = {}
         names = Counter[str]()
@@ -91,8 +94,7 @@ class Decoder:
 
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Arguments(self._module, args, kwargs)
-        is_hopeless = all(self.kinds[block].is_left_alone for block in self.blocks)
-        if is_hopeless or call.is_shorter_than(self._settings.min_sequence):
+        if self.leaves_all_blocks_alone or call.is_shorter_than(self._settings.min_sequence):
             return self._forward.original()(*args, **kwargs)
         call.drop_unasked_cache()
         if getattr(mask := call["attention_mask"], "ndim", 0) == 4 and not isinstance(mask, Deferred):
@@ -123,10 +125,11 @@ class Decoder:
         as_before = functools.partial(self._run_as_before, module, args, kwargs)
         if kind.is_left_alone or stream is None or stream.shape[-2] < self._settings.min_sequence:
             return as_before()
-        if any(isinstance(each, Cache) for each in tree_leaves((args, kwargs))):
+        inputs = tree_leaves((args, kwargs))
+        if any(isinstance(each, Cache) for each in inputs):
             self._notes.warn(kind.name, "runs as before in calls that pass a cache or use_cache=True")
             return as_before()
-        if any(_is_dense_mask(each, stream) for each in tree_leaves((args, kwargs))):
+        if any(_is_dense_mask(each, stream) for each in inputs):
             self._notes.add(kind.name, "is given a dense mask")
         way = self._way_of(module, stream) if module in self.blocks else Way.SAVE
         if way is Way.AS_BEFORE:
@@ -134,7 +137,7 @@ class Decoder:
         with contextlib.ExitStack() as stack:
             stack.enter_context(shadow(module, "gradient_checkpointing", False))
             if self.offloads and module in self.blocks:
-                shared = [each for each in tree_leaves((args, kwargs)) if not isinstance(each, Deferred)]
+                shared = [each for each in inputs if not isinstance(each, Deferred)]
                 stack.enter_context(_offload.offloading(module, stream, shared))
             return kind.run(way, stream.shape[:-1].numel(), forward, (args, kwargs), as_before)
 
@@ -153,7 +156,7 @@ class Decoder:
 
     def _way_of(self, block: nn.Module, stream: Tensor) -> Way:
         index = self.blocks.index(block)
-        graphs = sum(each.graphs for kind in set(self.kinds.values()) for each in kind.compiled.values())
+        graphs = sum(kind.graphs for kind in set(self.kinds.values()))
         # Each new graph tells more. A checkpoint's second run must go the way of its first.
         if torch._C._current_graph_task_id() == -1 and self._decided_for != (stream.numel(), graphs):
             self._decided_for = stream.numel(), graphs
@@ -168,14 +171,11 @@ class Decoder:
 
     def _predict(self, stream: Tensor) -> Step:
         tokens = stream.shape[:-1].numel()
-        gradients = [_gradient_bytes(block.parameters()) for block in self.blocks]
+        gradients, of_head, others = self._structure.gradients(_gradient_bytes)
         needs = [
             self.kinds[block].needs(tokens, size, block in self._checkpointed)
             for block, size in zip(self.blocks, gradients, strict=True)
         ]
-        of_head = _gradient_bytes(self._head.parameters())
-        others = _gradient_bytes(self._structure.model.parameters()) - sum(gradients) - of_head
-        others += self._structure.copies_of_the_heads_gradient * of_head
         return Step(needs, gradients, stream.nbytes, self._head.peak(stream), of_head, others, self.offloads)
 
     def _decide(self, step: Step, start: int, tokens: int) -> list[Way]:

@@ -111,8 +111,8 @@ def fit(name: str, tokens: int, batch: int, dtype: str) -> Fit:
     for block in structure.blocks:
         if reason := _structure.why_not_compiled(block, structure.decoder):
             raise ValueError(f"cannot project {type(block).__name__} of {name}: {reason}")
-    head, gradients = model.get_output_embeddings(), list(map(_bytes, structure.blocks))
-    others = weights - sum(gradients) + (structure.copies_of_the_heads_gradient - 1) * _bytes(head)
+    head = model.get_output_embeddings()
+    gradients, of_head, others = structure.gradients(_bytes)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
             for tensors in (module._parameters, module._buffers):
@@ -127,7 +127,7 @@ def fit(name: str, tokens: int, batch: int, dtype: str) -> Fit:
     needs, plans = [by_size[size_key(block)] for block in structure.blocks], {}
     fixed = weights * (1 + _ADAMS_MOMENTS)
     for plan, (way, offloads) in _PLANS.items():
-        step = Step(needs, gradients, hidden.nbytes, head_peak, _bytes(head), others, offloads)
+        step = Step(needs, gradients, hidden.nbytes, head_peak, of_head, others, offloads)
         alone, adding = (step.peak([way] * len(needs), accumulating=each) for each in (False, True))
         plans[plan] = {"step": alone, "total": fixed + alone, "total_accumulating": fixed + weights + adding}
     setting = (

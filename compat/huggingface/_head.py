@@ -1,7 +1,7 @@
 """Run the head and its loss as one graph. The model's own code decides what lies between them."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,14 +86,11 @@ class Head:
     def is_known(self) -> bool:
         return not self.is_active or self.cost is not None
 
-    def parameters(self) -> Iterator[Tensor]:
-        return iter(()) if self._layer is None else self._layer.parameters()
-
     def peak(self, stream: Tensor) -> int:
         if not self.is_active:
             return 0
         # The weight's gradient, and its sum in fp32.
-        fixed = 6 * sum(each.numel() for each in self.parameters() if each.requires_grad)
+        fixed = 6 * sum(each.numel() for each in self._layer.parameters() if each.requires_grad)
         if self.cost:
             return scaled(self.cost, stream.shape[:-1].numel(), fixed).peak
         return self._guessed_peak(stream, fixed)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 
 class _OnHost(NamedTuple):
@@ -28,9 +27,11 @@ def _address(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if is_plain else None
 
 
-def offloading(block: nn.Module, stream: Tensor, inputs: Any) -> contextlib.AbstractContextManager[None]:
+def offloading(
+    block: nn.Module, stream: Tensor, inputs: list[Any]
+) -> contextlib.AbstractContextManager[None]:
     """Weights stay, and so do the inputs that all blocks share, such as masks and rotary tables."""
-    shared = (each for each in tree_leaves(inputs) if isinstance(each, Tensor) and each is not stream)
+    shared = (each for each in inputs if isinstance(each, Tensor) and each is not stream)
     staying = {None, *map(_address, itertools.chain(block.parameters(), block.buffers(), shared))}
 
     def pack(tensor: Tensor) -> Tensor | _OnHost:

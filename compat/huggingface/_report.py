@@ -20,7 +20,7 @@ def _plans(cost: Cost) -> list[str]:
 
 
 def _step(decoder: Decoder) -> Iterator[str]:
-    if all(decoder.kinds[block].is_left_alone for block in decoder.blocks):
+    if decoder.leaves_all_blocks_alone:
         yield "no blocks are compiled"
     elif decoder.predicted_peak:
         counts = Counter(decoder.ways)
@@ -33,21 +33,13 @@ def _step(decoder: Decoder) -> Iterator[str]:
 def describe(decoder: Decoder, head: _head.Head, notes: Notes) -> str:
     parts = {STEP: (STEP, list(_step(decoder)))}
     for kind, count in Counter(decoder.kinds.values()).items():
-        graphs = sum(each.graphs for each in kind.compiled.values())
         plans = [line for cost in kind.costs.values() for line in _plans(cost)]
-        lines = [] if kind.is_left_alone or not graphs else [f"compiled; graphs: {graphs}", *plans]
+        lines = [] if kind.is_left_alone or not kind.graphs else [f"compiled; graphs: {kind.graphs}", *plans]
         parts[kind.name] = (f"{count} x {kind.name}", lines)
     lines = ["compiled, with no full logits", *_plans(head.cost)] if head.cost else []
     parts[_head.NAME] = (_head.NAME, lines)
-    return "\n".join(
-        "\n  ".join(
-            [
-                f"{title}:",
-                *(
-                    [*lines, *notes.by_part[name]]
-                    or [_UNUSED[name == _head.NAME and bool(decoder.predicted_peak)]]
-                ),
-            ]
-        )
-        for name, (title, lines) in parts.items()
-    )
+    text = []
+    for name, (title, lines) in parts.items():
+        unused = _UNUSED[name == _head.NAME and bool(decoder.predicted_peak)]
+        text += [f"{title}:", *(f"  {line}" for line in lines + notes.by_part[name] or [unused])]
+    return "\n".join(text)

@@ -26,7 +26,8 @@ class Settings:
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
         settings = cls(**given)
-        settings.for_a_graph(False if settings.recompute_attention is None else settings.recompute_attention)
+        recomputes = False if settings.recompute_attention is None else settings.recompute_attention
+        Options(settings.min_sequence, settings.chunk_tokens, recomputes)
         for name in ("offload", "keep_logits"):
             if not isinstance(given[name], bool):
                 raise ValueError(f"{name} must be True or False, not {given[name]!r}")
@@ -44,5 +45,4 @@ class Settings:
 
     def for_a_graph(self, recompute_attention: bool) -> Options:
         """The limits on length and memory are the model's to apply, not one graph's."""
-        Options(min_sequence=self.min_sequence)
         return Options(1, self.chunk_tokens, recompute_attention)

@@ -1,6 +1,6 @@
 """Find the parts of a model by how transformers builds all of them, not by its family."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +21,15 @@ class Structure:
     # Those beside the blocks, such as the last.
     norms: list[nn.Module]
 
-    @property
-    def copies_of_the_heads_gradient(self) -> int:
-        """At the end of the backward, beside the head's own: if it is tied, the embedding's and their sum."""
-        weight = getattr(self.model.get_output_embeddings(), "weight", None)
+    def gradients(self, bytes_of: Callable[[nn.Module], int]) -> tuple[list[int], int, int]:
+        """Their bytes in each block, in the head, and in all else at the end of the backward."""
+        head = self.model.get_output_embeddings()
+        of_blocks, of_head = list(map(bytes_of, self.blocks)), 0 if head is None else bytes_of(head)
+        others = bytes_of(self.model) - sum(of_blocks) - of_head
+        weight = getattr(head, "weight", None)
         uses = sum(each is weight for _, each in self.model.named_parameters(remove_duplicate=False))
-        return 2 if uses > 1 else 0
+        # Beside a tied head's own gradient there are the embedding's and their sum.
+        return of_blocks, of_head, others + (2 * of_head if uses > 1 else 0)
 
 
 def _blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
