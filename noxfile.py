@@ -176,7 +176,7 @@ def old_packages(session: nox.Session) -> None:
                 "python", "tests/old_packages/compare.py", f"{session.env['COMPARISONS']}/{minor}.json"
             )
         # The default suite skips the exports among the latter, for want of onnxscript.
-        paths = "--override-ini=testpaths=tests/old_packages tests/patches/test_old_arguments.py"
+        paths = "--override-ini=testpaths=tests/old_packages tests/patches/old_names/test_old_arguments.py"
         session.run("pytest", "-s", paths, *arguments)
 
 

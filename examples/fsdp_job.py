@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from compat.patches._fsdp_probe import let_fsdp_run_on_cpu
+from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 
 
 def sharded_llama(

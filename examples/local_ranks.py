@@ -46,6 +46,13 @@ def _one_rank(rank: int, world: int, backend: str, join: Join, folder: str, pick
     dist.barrier()
 
 
+def ranks_context(preload: Sequence[str] = ()) -> Any:
+    """The `multiprocessing` context that starts ranks fastest."""
+    heavy = [] if torch.cuda.is_available() else _HEAVY_IMPORTS
+    multiprocessing.set_forkserver_preload([*preload, "torch", *heavy])
+    return multiprocessing.get_context("forkserver" if hasattr(os, "fork") else "spawn")
+
+
 def launch(
     call: Callable[[], Any],
     *,
@@ -57,9 +64,7 @@ def launch(
 ) -> list[Any]:
     """Each rank's result of `call`, which must pickle. By default on NCCL if each has a GPU, else gloo."""
     backend = backend or ("nccl" if torch.cuda.device_count() >= world else "gloo")
-    heavy = [] if torch.cuda.is_available() else _HEAVY_IMPORTS
-    multiprocessing.set_forkserver_preload([*preload, "torch", *heavy])
-    start_method = "forkserver" if hasattr(os, "fork") else "spawn"
+    start_method = ranks_context(preload).get_start_method()
     with tempfile.TemporaryDirectory() as folder:
         arguments = (world, backend, join, folder, pickle.dumps(call))
         ranks = torch.multiprocessing.start_processes(

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A part of the package imports only from its own layer and from those before it.
-LAYERS = [{"_engine", "_graph"}, {"_fixes", "long_context", "zero3"}, {"huggingface", "patches"}]
+LAYERS = [{"_engine", "_graph"}, {"long_context", "zero3"}, {"huggingface", "patches"}]
 ADAPTER = "compat.zero3._deepspeed"
 
 

@@ -5,7 +5,7 @@ from compat._check.resolve import Member, Torch
 from compat._check.uses import Reference
 from compat._engine import registry, versions
 from compat._engine.declaration import Alias, Edit, Patch, Provide, Wrap
-from compat._fixes.old_arguments import OldArgument
+from compat.patches.old_names._old_arguments import OldArgument
 
 
 def patched_releases(stock: Torch) -> dict[str, Torch]:

@@ -91,9 +91,9 @@ def test_the_key_follows_the_source_of_each_patch_and_its_helpers(tmp_path):
     write(tmp_path / "own_helpers/deep.py", "run = min")
     before = tags()
     # The second is imported inside a function, and the third by no patch.
-    for name in ["own_helpers/deep.py", "compat/_fixes/random_nodes.py", "compat/zero3/_ops.py"]:
+    for name in ["own_helpers/deep.py", "compat/patches/compiler/_random_nodes.py", "compat/zero3/_ops.py"]:
         with (tmp_path / name).open("a") as file:
             file.write("\nchanged = True\n")
-    same = tmp_path / "compat/patches/function_alias_zero_grad.py"
+    same = tmp_path / "compat/patches/compiler/function_alias_zero_grad.py"
     same.write_bytes(b"\xef\xbb\xbf" + same.read_bytes().replace(b"\n", b"\r\n"))
     assert {name for name, tag in tags().items() if tag != before[name]} == {"own", "budget_rng"}

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import compat
 from compat.long_context import plans
-from compat.patches._fsdp_probe import let_fsdp_run_on_cpu
+from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 
 pytestmark = pytest.mark.cuda_critical
 

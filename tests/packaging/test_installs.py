@@ -37,7 +37,9 @@ def install(source):
 def test_the_wheel_has_one_top_level_name_and_no_start_up_hook(sources):
     names = zipfile.ZipFile(sources["wheel"]).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"compat"}
-    assert {"compat/py.typed", "compat/patches/min_cut.py", "compat/_check/index.json.xz"} <= set(names)
+    assert {"compat/py.typed", "compat/patches/compiler/min_cut.py", "compat/_check/index.json.xz"} <= set(
+        names
+    )
     assert [name for name in names if "simulated" in name or name.endswith((".c", ".h", ".so"))] == []
 
 

@@ -7,7 +7,7 @@ import torch
 
 import compat
 from compat._engine import outcomes
-from compat.patches._fsdp_probe import let_fsdp_run_on_cpu
+from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 from support.ranks import run_ranks
 
 

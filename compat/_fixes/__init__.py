@@ -1,1 +1,0 @@
-"""The algorithms behind the longer patches. Nothing here edits torch."""

@@ -1,0 +1,1 @@
+"""Faults of Dynamo, AOTAutograd, Inductor and autocast."""

@@ -1,0 +1,1 @@
+"""Faults of DDP, FSDP2 and pipelines."""

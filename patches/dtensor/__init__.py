@@ -1,0 +1,1 @@
+"""Faults of DTensor and of the collectives beneath it."""

@@ -1,0 +1,1 @@
+"""Names and arguments that torch removed or moved."""

@@ -1,0 +1,1 @@
+"""Faults of optimizers, schedulers and their checkpoints."""
