@@ -1,73 +1,108 @@
 """An output of compiled code that the loss does not use still takes part in the backward, with zeros.
 
 A logged `sqrt` at zero then makes the gradients NaN, and an unused head gets zeros instead of `None`, so that
-weight decay shrinks it. A mend would need another backward graph for each set of used outputs. That would
-recompile healthy jobs, and take from DDP and FSDP the gradients that they have come to expect.
+weight decay shrinks it.
 
-So we change no result. If an output could do such harm, we look at its graph's first backward, and warn.
+Autograd knows which outputs got no gradient. We return `None` for the inputs that only those depend on. Where
+their zeros could meet an infinity on the way to another gradient, a second backward runs, which is compiled
+when it is first needed and masks them. Every other call runs torch's own backward.
 """
 
-import contextlib
-import logging
-import sys
+import contextvars
+import dataclasses
 from collections.abc import Callable
-from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
 
-
-def _watch_first_backward(original: Callable[..., Any], self: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
-    from compat.patches.compiler._output_reach import reach_of
-    from compat.patches.compiler._unused_outputs import watched
-
-    reach = None
-    if not self.export and getattr(self, "package", None) is None:  # those store what the backend returns
-        with contextlib.suppress(RuntimeError):  # some updated views refuse to show their history
-            reach = reach_of(gm.graph)
-    compiled = original(self, gm, *args, **kwargs)
-    if reach is None or isinstance(getattr(compiled, "__self__", compiled), torch.nn.Module):
-        return compiled
-    return watched(compiled, reach, self.root_tx.f_code.co_name)
+_AOT = "torch._functorch._aot_autograd"
 
 
-def _stop_watching() -> None:
-    if unused_outputs := sys.modules.get("compat.patches.compiler._unused_outputs"):
-        unused_outputs.stop_watching()
+@dataclasses.dataclass
+class _Compilation:
+    facts: Any
+    function: Any = None
 
 
-def _not_under_compiled_autograd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It would compile the backward once with our hook, and again without."""
-    _stop_watching()
-    return original(*args, **kwargs)
+_compilation: contextvars.ContextVar[_Compilation | None] = contextvars.ContextVar("graph", default=None)
 
 
-def _loss_and_size(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return (weight - 1).square().sum(), weight.square().mean().sqrt()
+def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from compat.patches.compiler._unused_outputs import BackwardFacts, UnusedOutputs
+
+    compiler, facts = kwargs["bw_compiler"], BackwardFacts()
+
+    def read_and_compile(module: Any, examples: Any) -> Any:
+        facts.read(module, examples)
+        return compiler(module, examples)
+
+    token = _compilation.set(compilation := _Compilation(facts))
+    try:
+        compiled = original(*args, **kwargs | {"bw_compiler": read_and_compile})
+    finally:
+        _compilation.reset(token)
+    if compilation.function and (known := getattr(compilation.function.metadata, "compat_backward", None)):
+        UnusedOutputs(compilation.function, known, compiler)
+    return compiled
 
 
-def _probe() -> str:
-    log, warnings = logging.getLogger("compat"), BufferingHandler(capacity=100)
-    log.setLevel(logging.WARNING)
-    log.addHandler(warnings)
-    weight = torch.zeros(2, requires_grad=True)
-    loss, _ = torch.compile(_loss_and_size, backend="aot_eager")(weight)
-    is_right = torch.autograd.grad(loss, weight)[0].isfinite().all()
-    has_warned = any("NaN" in record.getMessage() for record in warnings.buffer)
-    return "no silent NaN" if is_right or has_warned else "silent NaN"
+def _travel_with_metadata(original: Callable[..., None], self: Any) -> None:
+    """Torch calls this before it puts the metadata into its disk cache."""
+    original(self)
+    if compilation := _compilation.get():
+        self.compat_backward = compilation.facts
+
+
+def _note_function(original: Callable[..., Any], self: Any, compiled_fn: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.trace_joint and (compilation := _compilation.get()):
+        compilation.function = compiled_fn.__self__
+    return original(self, compiled_fn, *args, **kwargs)
+
+
+def _inline(
+    original: Callable[..., Any],
+    self: Any,
+    pinputs: Any,
+    psaved_tensors: Any,
+    saved_tensors: Any,
+    pctx: Any,
+    ctx: Any,
+    *rest: Any,
+) -> Any:
+    def copy_backward() -> Any:
+        return original(self, pinputs, psaved_tensors, saved_tensors, pctx, ctx, *rest)
+
+    ours = getattr(ctx._forward_cls, "unused_outputs", None)
+    return ours.inline(ctx, pinputs, copy_backward) if ours else copy_backward()
+
+
+def _loss_size_and_head(weight: torch.Tensor, head: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return (weight - 1).square().sum(), weight.square().mean().sqrt(), weight * head
+
+
+def _probe() -> list[torch.Tensor | None]:
+    weight, head = torch.zeros(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    torch.compile(_loss_size_and_head, backend="aot_eager")(weight, head)[0].backward()
+    return [weight.grad, head.grad]
 
 
 PATCH = Patch(
     name="unused_output",
-    summary="An unused output of compiled code silently gives NaN or zero gradients (the patch only warns)",
+    summary="An unused output of compiled code gives NaN gradients, or zeros instead of None",
     range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/186355",
     edits=(
-        Wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", _watch_first_backward),
-        Wrap("torch._dynamo.compiled_autograd:_enable", _not_under_compiled_autograd),
+        Wrap("torch._dynamo.backends.common:aot_module_simplified", _compile),
+        Wrap(f"{_AOT}.schemas:ViewAndMutationMeta.make_runtime_safe", _travel_with_metadata),
+        Wrap(f"{_AOT}.runtime_wrappers:RuntimeWrapper.post_compile", _note_function),
+        Wrap(
+            "torch._dynamo.compiled_autograd:AutogradCompilerInstance.proxy_call_aot_backward",
+            _inline,
+            range=">=2.7",
+        ),
     ),
-    on_revert=_stop_watching,
-    probe=Probe(_probe, "no silent NaN"),
+    probe=Probe(_probe, [[-2.0, -2.0], None]),
+    changes_compiled_code=True,
 )

@@ -51,7 +51,7 @@ class _Variant(NamedTuple):
     accepts: Callable[[Sequence[int]], bool]
 
 
-def _graph(program: Program, variables: Sequence[int | None]) -> GraphModule:
+def graph_of(program: Program, variables: Sequence[int | None]) -> GraphModule:
     """Takes the variables that are None, and then the inputs."""
     graph = Graph()
     known = [
@@ -89,7 +89,7 @@ def _graph(program: Program, variables: Sequence[int | None]) -> GraphModule:
 def _compile(
     program: Program, layouts: Sequence[_Layout], fixed: Sequence[int | None], values: Sequence[int]
 ) -> _Variant:
-    graph = _graph(program, fixed)
+    graph = graph_of(program, fixed)
     if not program.use_inductor:
         return _Variant(graph, lambda sizes: True)
     shape_env = ShapeEnv()
