@@ -116,7 +116,8 @@ class MaskedBackward:
                 traced = make_fx(lambda *inputs: Interpreter(masked).run(*inputs))(*examples)
             inputs = (module.graph.find_nodes(op="placeholder") for module in (traced, masked))
             for new, old in zip(*inputs, strict=True):
-                new.name = new.target = old.name
+                new._rename(old.name)
+                new.target = new.name
             traced.recompile()
             run = self.compiler(traced, examples)
         guards = shape_env.produce_guards_expression(symbols)

@@ -10,10 +10,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import compat
+from support.ranks import run_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -246,3 +248,44 @@ def test_inside_the_loops_of_min_cut(any_plan_gains):
     x = torch.rand(1, 64, 8)
     torch.testing.assert_close(gradients(compiled, model, x), gradients(run, model, x))
     assert compat.long_context.plans()[-1].chunk_tokens
+
+
+def with_cond(model, hidden, logits):
+    return root_of_zero(hidden) + torch.cond(hidden.sum() > 0, torch.sin, torch.cos, (logits,)).sum().detach()
+
+
+def with_unknown_size(model, hidden, logits):
+    return root_of_zero(hidden[hidden[:, 0] > -99])
+
+
+def with_dropout(model, hidden, logits):
+    return root_of_zero(checkpoint(lambda x: F.dropout(x).sin(), hidden, use_reentrant=False))
+
+
+@pytest.mark.parametrize("extra", [with_cond, with_unknown_size, with_dropout])
+def test_other_kinds_of_graph(extra):
+    model = Model(extra)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_as_eager(torch.compile(model, backend="aot_eager"), model, torch.rand(3, 4))
+
+
+def train_under_ddp():
+    compat.apply_all()
+    for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = Model(lambda model, hidden, logits: root_of_zero(model.spare(hidden)))
+        del model.table
+        reference, batches = copy.deepcopy(model), torch.rand(2, 3, 4)
+        compiled = torch.compile(DistributedDataParallel(model, **options), backend="aot_eager")
+        want = gradients(reference, reference, batches.flatten(0, 1))
+        for _ in range(3):
+            for name, got in gradients(compiled, model, batches[torch.distributed.get_rank()]).items():
+                if want[name] is None:
+                    assert got is None or not got.any()
+                else:
+                    torch.testing.assert_close(got, want[name])
+
+
+def test_ddp_waits_for_no_gradient_that_never_comes():
+    run_ranks(train_under_ddp)
