@@ -34,12 +34,14 @@ class Wrap(Edit):
 
     The parameters that the wrapper names after `original` must be the target's own. `in_place` edits the
     function's code instead of rebinding its name, and so reaches modules that imported it by name. A
-    target such as `module:outer.<locals>.inner` wraps a nested function.
+    target such as `module:outer.<locals>.inner` wraps a nested function. With `same_parameters`,
+    the new function's own code has the target's parameters, and the wrapper gets every positional one.
     """
 
     wrapper: Callable[..., Any]
     _: KW_ONLY
     in_place: bool = False
+    same_parameters: bool = False
 
 
 @dataclass(frozen=True)

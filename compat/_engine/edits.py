@@ -35,7 +35,7 @@ def make_edit(edit: Edit, options: Any = None) -> MadeEdit:
     assert isinstance(edit, Wrap)
     if edit.in_place or nested:
         return WrappedSource(slot, with_options(edit.wrapper, options), nested)
-    return Wrapped(slot, with_options(edit.wrapper, options))
+    return Wrapped(slot, with_options(edit.wrapper, options), edit.same_parameters)
 
 
 def make_edits(edits: Iterable[Edit], options: Any) -> list[tuple[Edit, MadeEdit]]:

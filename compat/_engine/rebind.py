@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from compat._engine.errors import Mismatch
+from compat._engine.stand_in import Function, LastConstructor, StandIn
 from compat._engine.targets import MISSING, Slot, check_parameters, named_parameters
-
-Function = Callable[..., Any]
 
 # These run with Dynamo watching, under compiled autograd or in a compiled DDP module.
 _NEVER_COMPILED = ("torch._dynamo.", "torch._subclasses.", "torch.nn.parallel.")
@@ -22,29 +21,25 @@ class _WrappedSlot:
     def __init__(self, slot: Slot) -> None:
         self.slot, self.before, self.original = slot, slot.own(), slot.function()
         self.wrappers: list[Wrapped] = []
-        chain = self.original
-
-        # A plain closure, because Dynamo traces past a wrapt proxy.
-        @functools.wraps(self.original)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            return chain(*args, **kwargs)
-
-        def relink() -> None:
-            nonlocal chain
-            chain = functools.reduce(lambda inner, w: _link(w.wrapper, inner), self.wrappers, self.original)
-
+        self.passer = StandIn(self.original)
+        stand_in = self.passer.function
         # Dynamo skips torch's frames, but would compile ours.
         if (getattr(self.original, "__module__", None) or "").startswith(_NEVER_COMPILED):
-            stand_in = torch._disable_dynamo(stand_in)  # type: ignore[assignment]
-        self.relink = relink
+            stand_in = torch._disable_dynamo(stand_in)
         kind = type(slot.get())
         self.bound: Any = stand_in
         if kind in (staticmethod, classmethod):
             self.bound = kind(stand_in)
+        elif self.original is object.__init__:
+            self.bound = LastConstructor(slot.owner, stand_in)
         elif isinstance(slot.owner, type) and not hasattr(kind, "__get__"):
             self.bound = staticmethod(stand_in)
         self.stand_in = stand_in
         slot.set(self.bound)
+
+    def relink(self) -> None:
+        chain = functools.reduce(lambda inner, w: _link(w.wrapper, inner), self.wrappers, self.original)
+        self.passer.send_to(chain, same_parameters=any(w.same_parameters for w in self.wrappers))
 
     def is_reached(self) -> bool:
         return any(layer is self.stand_in for layer in self.slot.layers())
@@ -58,7 +53,7 @@ _wrapped_slots: dict[Slot, _WrappedSlot] = {}
 
 
 class Wrapped:
-    def __init__(self, slot: Slot, wrapper: Function) -> None:
+    def __init__(self, slot: Slot, wrapper: Function, same_parameters: bool) -> None:
         original = slot.function()
         innermost = inspect.unwrap(original)
         # A C function shows no signature. The method of a pybind class holds one as `__func__`.
@@ -67,6 +62,7 @@ class Wrapped:
         if slot not in _wrapped_slots or not _wrapped_slots[slot].is_reached():
             _wrapped_slots[slot] = _WrappedSlot(slot)
         self.wrapper, self.shared = wrapper, _wrapped_slots[slot]
+        self.same_parameters = same_parameters
         self.shared.wrappers.append(self)
         self.shared.relink()
 

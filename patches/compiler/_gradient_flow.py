@@ -143,4 +143,6 @@ def _keeps_zero(node: Node, flows: dict[Node, Flow]) -> bool:
         return not (isinstance(node.args[1], Node) and flows[node.args[1]].sources)
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return name in _SCALINGS or name.endswith("_backward")
-    return not read.is_mutation(node) and not name.startswith(("ones_", "new_ones", "full_", "new_full", "rand"))
+    return not read.is_mutation(node) and not name.startswith(
+        ("ones_", "new_ones", "full_", "new_full", "rand")
+    )

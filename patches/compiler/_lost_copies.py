@@ -13,9 +13,17 @@ _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_
 _SCATTERS |= {"scatter", "scatter_add", "scatter_reduce"}
 
 
+# On a joint graph's output: by the place of each result that was a copy, how many views lay on top of it.
+_FORMER_COPIES = "compat_former_copies"
+
+
+def _output(graph: Graph) -> Any:
+    return graph.find_nodes(op="output")[0]
+
+
 def _results(graph: Graph) -> dict[int, Node]:
     """By place, the tensors that the graph returns."""
-    returned = graph.find_nodes(op="output")[0].args[0]
+    returned = _output(graph).args[0]
     places = enumerate(returned if isinstance(returned, list | tuple) else ())
     return {place: node for place, node in places if isinstance(node, Node) and _is_tensor(node)}
 
@@ -83,10 +91,13 @@ class Aliasing:
             for base in moved_in[1:] if is_free else moved_in:
                 self._copy(base, bases[base])
                 separated = True
+            for place in bases[moved_in[0]] if is_free else ():
+                depth = len(self.views[place].intersection(_views(results[place])))
+                _output(self.graph).meta.setdefault(_FORMER_COPIES, {})[place] = depth
         return separated
 
     def _copy(self, base: Node, places: list[int]) -> None:
-        output: Any = self.graph.find_nodes(op="output")[0]
+        output = _output(self.graph)
         returned = list(output.args[0])
         clones: dict[Node, Node] = {}
         for place in places:
@@ -106,6 +117,30 @@ class Aliasing:
             else:
                 returned[place] = clones[source]
         output.args = (type(output.args[0])(returned),)
+
+
+def separate_from_saved(joint: Graph, forward: Graph, result_count: int) -> bool:
+    """Copy each result that was a copy, and now lies in a value saved for the backward. True if any does."""
+    output, results = _output(forward), _results(forward)
+    saved = {_memory(node) for place, node in results.items() if place >= result_count}
+    copies: dict[Node, Node] = {}
+
+    def copied(node: Node, depth: int) -> Node:
+        if node not in copies and depth and ops.is_view(node):
+            source = node.all_input_nodes[0]
+            copy = copied(source, depth - 1)
+            with forward.inserting_before(output):
+                copies[node] = forward.node_copy(node, lambda other: copy if other is source else other)
+        elif node not in copies:
+            copies[node] = _clone_before(output, node)
+        return copies[node]
+
+    returned = list(output.args[0])
+    for place, depth in _output(joint).meta.get(_FORMER_COPIES, {}).items():
+        if place < result_count and _memory(returned[place]) in saved:
+            returned[place] = copied(returned[place], depth)
+    output.args = (type(output.args[0])(returned),)
+    return bool(copies)
 
 
 def copy_before_overwriting(graph: Graph) -> bool:

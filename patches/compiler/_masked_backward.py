@@ -147,7 +147,9 @@ class MaskedBackward:
                 return torch.empty_strided(shape, stride, dtype=layout.dtype, device=layout.device)
             offset = number(layout.offset)
             span = offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-            return torch.empty(span, dtype=layout.dtype, device=layout.device).as_strided(shape, stride, offset)
+            return torch.empty(span, dtype=layout.dtype, device=layout.device).as_strided(
+                shape, stride, offset
+            )
 
         with mode:
             flags = torch.empty(len(self.masks.sources()), dtype=torch.bool, device=_device(self.layouts))

@@ -41,12 +41,16 @@ def has_static_graph() -> bool:
 
     Nothing leads from a parameter to its model, so this is a slow search.
     """
-    models = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)) if _is_distributed() else ()
+    models = (
+        (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+        if _is_distributed()
+        else ()
+    )
     return any(vars(model).get("static_graph") for model in models)
 
 
 def _is_awaited(leaf: torch.Tensor) -> bool:
-    """DeepSpeed counts the calls of its hooks against the graph's leaves. Megatron's hook needs a gradient."""
+    """DeepSpeed counts its hooks' calls against the graph's leaves. Megatron's hook needs a gradient."""
     return bool(leaf._post_accumulate_grad_hooks and _is_distributed()) or hasattr(leaf, "main_grad")
 
 

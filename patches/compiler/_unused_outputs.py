@@ -132,8 +132,10 @@ class UnusedOutputs:
         stock = self.stock["_backward_impl"]
         if not ctx.missing:
             return stock(ctx, all_args)
-        # Torch first compiles its own backward, on which its cache and DDP's buckets count, and checks the call.
-        names = stock.__globals__ | {"call_func_at_runtime_with_args": functools.partial(self._run, ctx.missing)}
+        # Torch still checks the call and compiles its own backward, on which its cache counts.
+        names = stock.__globals__ | {
+            "call_func_at_runtime_with_args": functools.partial(self._run, ctx.missing)
+        }
         return FunctionType(stock.__code__, names, closure=stock.__closure__)(ctx, all_args)
 
     def _run(self, missing: Tangents, compiled: Any, args: list[Any], **options: Any) -> Any:
@@ -177,7 +179,9 @@ class UnusedOutputs:
         """The places of the node's inputs that only these outputs depend on."""
         is_unreached = [sources is not None and sources <= missing for sources in self.facts.output_sources]
         if (subclasses := self.function.maybe_subclass_metadata) and is_unreached:
-            is_unreached = [all(is_unreached[i] for i in _parts(meta)) for meta in subclasses.grad_input_metas]
+            is_unreached = [
+                all(is_unreached[i] for i in _parts(meta)) for meta in subclasses.grad_input_metas
+            ]
         return [place for place, holds in enumerate(is_unreached) if holds]
 
     def _compiled_autograd_key(self, ctx: Any) -> Any:
@@ -199,8 +203,12 @@ class UnusedOutputs:
                 with _disable_current_modes():
                     flags = make_flags(facts.masks, facts.layouts, missing)
                 masked = add_masks(facts.graph.load(), facts.masks, flags)
-                # Which of these holds the graph depends on the release, and on whether it came from the cache.
-                homes = (info, "bw_module", masked), (info, "bw_module_fn", lambda: masked), (ctx, "_bw_module", masked)
+                # The graph's home depends on the release, and on whether it came from the cache.
+                homes = (
+                    (info, "bw_module", masked),
+                    (info, "bw_module_fn", lambda: masked),
+                    (ctx, "_bw_module", masked),
+                )
                 for owner, name, value in homes:
                     if hasattr(owner, name):
                         stack.enter_context(mock.patch.object(owner, name, value))

@@ -1,9 +1,10 @@
 """Inductor shares memory between tensors that have their own in eager.
 
 Two passes remove ops that change no value, such as `x / 1.0` and `clone()`. A result may then be the input
-itself, or another result, so that an update in place changes both. And `previous.copy_(weight)` may read
-`weight` only after the graph has updated it, or `queue[1:] = queue[:-1].clone()` rows that it has just
-written. We let the passes run, and put back just the copies that were needed.
+itself, another result or a value saved for the backward, so that an update in place changes both. And
+`previous.copy_(weight)` may read `weight` only after the graph has updated it, or
+`queue[1:] = queue[:-1].clone()` rows that it has just written. We let the passes run, and put back just the
+copies that were needed.
 
 Some releases also take the result of a scatter into a broadcast tensor to be broadcast too, so that all its
 rows are one. The gradient of a `sum` is such a tensor. We give that result dense strides, as eager does.
@@ -44,6 +45,15 @@ def _after_removing_copies(original: Callable[..., None], graph: Any) -> None:
     _keep_needed_copies(original, graph)
 
 
+def _after_partitioning(original: Callable[..., Any], joint_module: Any, *args: Any, **kwargs: Any) -> Any:
+    from compat.patches.compiler._lost_copies import separate_from_saved
+
+    forward, backward = original(joint_module, *args, **kwargs)
+    if separate_from_saved(joint_module.graph, forward.graph, kwargs["num_fwd_outputs"]):
+        forward.recompile()
+    return forward, backward
+
+
 def _scatter_into_dense(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -81,6 +91,7 @@ PATCH = Patch(
     edits=(
         Wrap(f"{_PASSES}.joint_graph:remove_no_ops", _after_removing_arithmetic),
         Wrap(f"{_PASSES}.post_grad:remove_noop_ops", _after_removing_copies),
+        Wrap("torch._functorch.partitioners:_extract_fwd_bwd_modules", _after_partitioning),
         Wrap(
             "torch._meta_registrations:meta_slice_scatter", _scatter_into_dense, in_place=True, range="<2.12"
         ),

@@ -4,14 +4,14 @@ Dynamo draws from a copy of a `random.Random` while it traces, and then resets t
 state in every call. From 2.14 it treats `random.shuffle` and `random.sample` alike, and so resets the global
 generator.
 
-We break the graph at each draw that depends on a state from outside the call, so that Python makes it. Where
-a break would be an error, as under `fullgraph=True`, we leave the draw frozen and warn.
+Where the state comes from outside the call, each call now draws its numbers from the real generator before the
+graph runs. A shuffle changes the graph itself, so it is a graph break. Where none is allowed, a call raises
+unless the generator has the state that was traced.
 """
 
-import logging
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,30 +19,20 @@ from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered
 from compat._engine.versions import torch_matches
 
-log = logging.getLogger("compat")
-
+_NAME = "python_random"
 _MODULE = "torch._dynamo.variables.misc"
 _NUMBERS = ("random", "randint", "randrange", "uniform")
 _WHOLE_STATE = ("shuffle", "sample", "getstate")
 
 
-def _break_graph(reason: str) -> None:
+def _break_graph(reason: str) -> NoReturn:
     from torch._dynamo.exc import Unsupported
 
     raise Unsupported(f"compat's python_random: {reason}")
 
 
-def _leave_to_python(tx: Any, call: str) -> None:
-    root = tx.output.root_tx
-    if root.one_graph or getattr(tx, "error_on_graph_break", False):
-        log.warning(
-            "compat: %s at %s:%s gives the same result in every call of the compiled function, as no graph "
-            "break is allowed there. Draw outside it and pass the result in, or use torch's random functions",
-            *(call, tx.f_code.co_filename, tx.lineno),
-        )
-        return
-    mattered("python_random", f"{call} would have given the same result in every compiled call")
-    _break_graph(f"{call} would be frozen into the graph")
+def _may_break(tx: Any) -> bool:
+    return not (tx.output.root_tx.one_graph or getattr(tx, "error_on_graph_break", False))
 
 
 def _has_no_seed(args: Any, kwargs: Any) -> bool:
@@ -51,21 +41,52 @@ def _has_no_seed(args: Any, kwargs: Any) -> bool:
 
 
 def _call_method(original: Callable[..., Any], self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    # From 2.15, torch draws plain numbers from the real generator in every call.
-    frozen = _WHOLE_STATE if torch_matches(">=2.15") else _WHOLE_STATE + _NUMBERS
-    is_known = self.source is None or tx.output.side_effects.is_modified(self)
-    if (name in frozen and not is_known) or (name == "seed" and _has_no_seed(args, kwargs)):
-        _leave_to_python(tx, f"random's {name}()")
-    # After one of our breaks a state or a seed varies between calls, and torch would fail on that.
-    if name in ("seed", "setstate") and not all(argument.is_python_constant() for argument in args):
-        _break_graph(f"the argument of {name}() is no constant")
+    from torch._dynamo.variables import ConstantVariable
+
+    from compat.patches.compiler._live_generators import LiveGenerator, live
+
+    if self.source is not None and not tx.output.side_effects.is_modified(self):
+        live.setdefault(self.random, LiveGenerator(self))
+    generator = live.get(self.random)
+    if name == "seed" and _has_no_seed(args, kwargs):
+        mattered(_NAME, "seed() would have given the same state in every compiled call")
+        if generator is None:
+            _break_graph("seed() would be frozen into the graph")
+        generator.reseed(tx, self)
+        return ConstantVariable.create(None)
+    if name in ("seed", "setstate"):
+        # After one of our breaks a state or a seed varies between calls, and torch would fail on that.
+        if not all(argument.is_python_constant() for argument in args):
+            _break_graph(f"the argument of {name}() is no constant")
+        live.pop(self.random, None)
+    elif generator and name in _WHOLE_STATE:
+        mattered(_NAME, f"{name}() would have given the same result in every compiled call")
+        if _may_break(tx):
+            _break_graph(f"{name}() would be frozen into the graph")
+        return generator.freeze(tx, self, lambda twin: original(twin, tx, name, args, kwargs), f"{name}()")
+    # From 2.15, torch draws from a generator that the function is given.
+    elif generator and name in _NUMBERS and (self.source is None or torch_matches("<2.15")):
+        mattered(_NAME, f"{name}() would have given the same number in every compiled call")
+        return generator.draw(tx, self, name, args, kwargs)
     return original(self, tx, name, args, kwargs)
 
 
 def _construct(original: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    from compat.patches.compiler._live_generators import LiveGenerator, live
+
+    variable = original(self, tx, args, kwargs)
     if _has_no_seed(args, kwargs):
-        _leave_to_python(tx, "random.Random()")
-    return original(self, tx, args, kwargs)
+        live[variable.random] = LiveGenerator(variable)
+    return variable
+
+
+def _reconstruct(original: Callable[..., None], self: Any, codegen: Any) -> None:
+    from compat.patches.compiler._live_generators import live
+
+    if self.source is None and (generator := live.get(self.random)):
+        generator.load(codegen)
+    else:
+        original(self, codegen)
 
 
 def _probe() -> dict[str, bool]:
@@ -83,13 +104,14 @@ def _probe() -> dict[str, bool]:
 
 
 PATCH = Patch(
-    name="python_random",
+    name=_NAME,
     summary="Python's random numbers are the same in every call of a compiled function",
     range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/197085",
     edits=(
         Wrap(f"{_MODULE}:RandomVariable.call_method", _call_method),
         Wrap(f"{_MODULE}:RandomClassVariable.call_function", _construct),
+        Wrap(f"{_MODULE}:RandomVariable.reconstruct", _reconstruct),
     ),
     probe=Probe(_probe, {"shuffle varies": True, "randint varies": True}),
 )

@@ -55,7 +55,9 @@ def _travel_with_metadata(original: Callable[..., None], self: Any) -> None:
         self.compat_backward = compilation.facts
 
 
-def _note_function(original: Callable[..., Any], self: Any, compiled_fn: Any, *args: Any, **kwargs: Any) -> Any:
+def _note_function(
+    original: Callable[..., Any], self: Any, compiled_fn: Any, *args: Any, **kwargs: Any
+) -> Any:
     if self.trace_joint and (compilation := _compilation.get()):
         compilation.function = compiled_fn.__self__
     return original(self, compiled_fn, *args, **kwargs)

@@ -1,12 +1,13 @@
 """Wrappers that accept an argument which torch has dropped. `check` reads them to know what is mended."""
 
-import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from compat._engine.targets import named_parameters
 
 Function = Callable[..., Any]
 
@@ -15,6 +16,12 @@ _announced: set[tuple[str, str]] = set()
 
 def _drop(value: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
+
+
+def _own_parameters(original: Function) -> tuple[list[str], list[str]]:
+    """A later torch may give an old name or position a meaning of its own."""
+    # Dynamo cannot read signatures on every release.
+    return ([], []) if torch.compiler.is_compiling() else named_parameters(original)
 
 
 @dataclass(frozen=True)
@@ -29,22 +36,14 @@ class OldArgument:
     position: int | None = None
 
     def __call__(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        by_position = self.position == len(args) - 1
-        if by_position == (self.name in kwargs) or self._is_torchs(original, by_position):
+        by_position = self.position == len(args) - 1 and len(_own_parameters(original)[0]) < len(args)
+        if by_position == (self.name in kwargs) or any(self.name in own for own in _own_parameters(original)):
             return original(*args, **kwargs)
         self.announce()
         if by_position:
             return self.honour(args[-1], original, *args[:-1], **kwargs)
         value = kwargs.pop(self.name)
         return self.honour(value, original, *args, **kwargs)
-
-    def _is_torchs(self, original: Function, by_position: bool) -> bool:
-        """A later torch may give the name or the position a meaning of its own."""
-        if torch.compiler.is_compiling():  # Dynamo cannot read signatures on every release
-            return False
-        parameters = inspect.signature(original).parameters
-        positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        return self.name in parameters or (by_position and len(positional) > (self.position or 0))
 
     def announce(self) -> None:
         if not torch.compiler.is_compiling() and (self.owner, self.name) not in _announced:

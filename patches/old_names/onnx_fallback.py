@@ -39,6 +39,10 @@ PATCH = Patch(
     name="onnx_fallback",
     summary="torch.onnx.export refuses the argument fallback",
     range=">=2.11",
-    edits=(Wrap("torch.onnx:export", OldArgument("fallback", "torch.onnx.export", _export)),),
+    edits=(
+        Wrap(
+            "torch.onnx:export", OldArgument("fallback", "torch.onnx.export", _export), same_parameters=True
+        ),
+    ),
     probe=Probe(_probe, True),
 )

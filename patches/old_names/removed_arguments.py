@@ -53,13 +53,8 @@ def _as_error_pid(pid: int, original: Function, /, *args: Any, **kwargs: Any) ->
 
 @dataclasses.dataclass(frozen=True)
 class _OfSampler(OldArgument):
-    """`Sampler` has no constructor left, so ours must not come between a subclass and its other bases."""
-
     def __call__(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        sampler, *rest = args
-        kind: Any = type(sampler)
-        if issubclass(kind, Sampler) and super(Sampler, kind).__init__ is not object.__init__:  # type: ignore[misc]
-            return super(Sampler, sampler).__init__(*rest, **kwargs)  # type: ignore[misc]
+        kind: Any = type(args[0])
         if kind.__new__ is not object.__new__ and kind.__init__ is Sampler.__init__:
             return None  # the arguments were for `__new__`, as those of a tuple are
         return super().__call__(original, *args, **kwargs)
@@ -85,7 +80,11 @@ PATCH = Patch(
     range=">=2.7",
     edits=(
         *(
-            Wrap(f"{_SCHEDULERS}:{name}.__init__", dataclasses.replace(_VERBOSE, position=position))
+            Wrap(
+                f"{_SCHEDULERS}:{name}.__init__",
+                dataclasses.replace(_VERBOSE, position=position),
+                same_parameters=True,
+            )
             for name, position in _POSITION_OF_VERBOSE.items()
         ),
         Provide(f"{_SCHEDULERS}:LRScheduler.verbose", _not_verbose),
@@ -102,12 +101,14 @@ PATCH = Patch(
         Wrap(
             "torch.autograd.profiler:profile.__init__",
             OldArgument("use_cuda", "torch.autograd.profiler.profile", _use_device),
+            same_parameters=True,
             range=">=2.14",
         ),
         # Here it never reached the choice of activities.
         Wrap(
             "torch.profiler:profile.__init__",
             OldArgument("use_cuda", "torch.profiler.profile"),
+            same_parameters=True,
             range=">=2.14",
         ),
     ),

@@ -45,6 +45,12 @@ PATCH = Patch(
     name="varlen_is_causal",
     summary="varlen_attn refuses the argument is_causal",
     range=">=2.11",
-    edits=(Wrap(f"{_MODULE}:varlen_attn", OldArgument("is_causal", "varlen_attn", _as_window, position=7)),),
+    edits=(
+        Wrap(
+            f"{_MODULE}:varlen_attn",
+            OldArgument("is_causal", "varlen_attn", _as_window, position=7),
+            same_parameters=True,
+        ),
+    ),
     probe=Probe(_probe, [True, False]),
 )

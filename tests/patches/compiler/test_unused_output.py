@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from support.ranks import run_ranks
 from torch import nn
 from torch._dynamo import compiled_autograd
 from torch._dynamo.backends.common import aot_autograd
@@ -15,7 +16,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import compat
-from support.ranks import run_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -93,14 +93,18 @@ def gradients(run, model, x, loss=lambda results: results[0]):
 
 
 def assert_as_eager(compiled, model, x, **options):
-    torch.testing.assert_close(gradients(compiled, model, x, **options), gradients(model, model, x, **options))
+    torch.testing.assert_close(
+        gradients(compiled, model, x, **options), gradients(model, model, x, **options)
+    )
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "aot_eager_decomp_partition"])
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_gradients_are_eagers(extra, backend, device):
     model = Model(EXTRAS[extra]).to(device)
-    assert_as_eager(torch.compile(model, backend=backend, fullgraph=True), model, torch.rand(3, 4, device=device))
+    assert_as_eager(
+        torch.compile(model, backend=backend, fullgraph=True), model, torch.rand(3, 4, device=device)
+    )
 
 
 def root_of_zero(x):
@@ -173,7 +177,9 @@ def test_a_gradient_that_needs_no_tangent_is_kept():
         loss, scores = model(x)
         return AttachLoss.apply(loss, scores.square().sum()), scores
 
-    got, want = (gradients(f, model, torch.ones(3, 4)) for f in (torch.compile(run, backend="aot_eager"), run))
+    got, want = (
+        gradients(f, model, torch.ones(3, 4)) for f in (torch.compile(run, backend="aot_eager"), run)
+    )
     assert want["spare.bias"].abs().sum() > 0
     torch.testing.assert_close(got, want)
 
@@ -203,7 +209,9 @@ def test_a_retained_graph_serves_one_result_after_the_other():
 
     def one_by_one(run):
         results, parameters = run(torch.ones(3, 4)), list(model.parameters())
-        return [torch.autograd.grad(x.sum(), parameters, retain_graph=True, allow_unused=True) for x in results]
+        return [
+            torch.autograd.grad(x.sum(), parameters, retain_graph=True, allow_unused=True) for x in results
+        ]
 
     torch.testing.assert_close(one_by_one(torch.compile(model, backend="aot_eager")), one_by_one(model))
 
