@@ -21,7 +21,7 @@ class StandIn:
             return call(*args, **kwargs)
 
         self.function: Any = function
-        self._plain_code = function.__code__
+        self._plain_code = self.function.__code__
         # `getfullargspec` does not follow `__wrapped__`. A C function may have no signature.
         if not hasattr(original, "__wrapped__"):
             with contextlib.suppress(ValueError):

@@ -4,8 +4,8 @@ A second size makes Dynamo compile a graph for any size, and prefer it from then
 forward ran the first graph then hands that graph's backward the tensors that the second one saves. Torch
 raises `CheckpointError` if their shapes differ, and otherwise computes with them.
 
-A graph that is compiled while checkpoints wait for their backward gets a guard of ours. Inside those
-checkpoints it gives way to an older graph that fits. All other calls run the graph that they would in stock.
+In a job with checkpoints, each graph of a function that has several gets a guard of ours. In a second pass it
+gives way to the graph that the first ran. All other calls run the graph that they would in stock.
 """
 
 import sys
@@ -19,10 +19,10 @@ from compat._engine.declaration import Patch, Probe, Wrap
 
 
 def _note_checkpoint(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    from compat.patches.checkpointing._graph_choice import waiting
+    from compat.patches.checkpointing._graph_choice import note_checkpoint
 
     original(self, *args, **kwargs)
-    waiting[self] = None
+    note_checkpoint(self)
 
 
 def _note_graph(

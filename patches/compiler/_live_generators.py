@@ -62,8 +62,8 @@ class LiveGenerator:
         def check(generator: random.Random) -> int:
             if generator.getstate() != before:
                 raise RuntimeError(
-                    f"{call} at {place} would repeat the result of the first compiled call, as no graph break "
-                    "is allowed there. Draw outside the compiled function, or use torch's random functions"
+                    f"{call} at {place} would repeat the result of the first compiled call, as no graph "
+                    "break is allowed there. Draw outside the compiled function, and pass the result in"
                 )
             generator.setstate(after)
             return 0

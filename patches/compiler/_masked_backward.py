@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
@@ -112,7 +113,7 @@ class MaskedBackward:
             torch.no_grad(),
             torch._C._DisableAutocast(),
         ):
-            with mode, preserve_node_meta(), torch._dispatch.python.enable_python_dispatcher():
+            with mode, preserve_node_meta(), enable_python_dispatcher():
                 traced = make_fx(lambda *inputs: Interpreter(masked).run(*inputs))(*examples)
             inputs = (module.graph.find_nodes(op="placeholder") for module in (traced, masked))
             for new, old in zip(*inputs, strict=True):

@@ -109,7 +109,7 @@ class UnusedOutputs:
             tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
             proxies = [arg if arg is None else get_proxy_slot(arg, tracer).proxy for arg in args]
             return self.inline(ctx, proxies, lambda: self.stock["backward"](ctx, *args))
-        given = args[0] if self.is_boxed else args
+        given: Any = args[0] if self.is_boxed else args
         places = [place for place in ctx.zeros if given[place] is None]
         missing = ctx.missing = self._tangents_at(places)
         if not missing:

@@ -3,15 +3,18 @@
 Its patterns match the ops and ignore their constants. So a model loses its scale, its softmax axis, the order
 of its dimensions or the value with which it masks, in the loss and in the gradients.
 
-We check those constants, and leave a match unfused if the replacement would not keep them.
+We check those constants, and leave a match unfused if the replacement would not keep them. Torch 2.15
+checks for itself, but still turns `mask == 0` into `mask != 1`, which hides keys that are marked with a 2.
 """
 
+import ast
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.declaration import Patch, Probe, Splice, Wrap
+from compat._engine.errors import Mismatch
 from compat._engine.outcomes import mattered
 
 _PATTERNS = "torch._inductor.fx_passes.fuse_attention"
@@ -38,6 +41,23 @@ def _check_if_given_a_match(original: Callable[..., Any], *args: Any, **kwargs: 
     return original(*args, **kwargs)
 
 
+def _keep_all_but_zero(tree: ast.FunctionDef, hook: str) -> None:
+    tests = [node for node in ast.walk(tree) if isinstance(node, ast.Compare)]
+    found = [test for test in tests if ast.unparse(test) == "attn_mask == 1"]
+    if len(found) != 1:
+        raise Mismatch("one attn_mask == 1", str(len(found)))
+    found[0].ops, found[0].comparators = [ast.NotEq()], [ast.Constant(0)]
+
+
+def _attend_to_marked(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, marks: torch.Tensor
+) -> torch.Tensor:
+    query, key, value = (part.permute(0, 2, 1, 3) for part in (query, key, value))
+    scores = query @ key.transpose(-2, -1) / 2.0
+    is_hidden = (marks == 0).view(2, 1, 1, 2).expand_as(scores)
+    return scores.masked_fill(is_hidden, torch.full((), -torch.inf)).softmax(-1) @ value
+
+
 def _attend_over_queries(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return (query @ key.transpose(-2, -1) / 2.0).softmax(-2) @ value
 
@@ -47,18 +67,27 @@ def _probe() -> str:
 
     require_compiler()
     inputs = [torch.randn(2, 2, 4, 8) for _ in range(3)]
-    got, want = torch.compile(_attend_over_queries)(*inputs), _attend_over_queries(*inputs)
-    return "eager's result" if got.allclose(want, atol=1e-4) else "another result"
+    calls: Any = {
+        _attend_over_queries: inputs,
+        _attend_to_marked: [*inputs, torch.tensor([[1.0, 2.0], [1.0, 0.0]])],
+    }
+    is_same = all(
+        torch.compile(attend)(*args).allclose(attend(*args), atol=1e-4) for attend, args in calls.items()
+    )
+    return "eager's result" if is_same else "another result"
 
 
 PATCH = Patch(
     name="attention_rewrite",
     summary="Inductor's fusion of hand-written attention loses its scale, softmax axis or mask value",
-    range=">=2.6,<2.15",
+    range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/pull/174361",
     edits=(
-        Wrap(f"{_PATTERNS}:_sfdp_params_check", _check_constants, in_place=True),
-        Wrap(f"{_PATTERNS}:_sfdp_extra_check", _check_if_given_a_match, in_place=True, range=">=2.9"),
+        Wrap(f"{_PATTERNS}:_sfdp_params_check", _check_constants, in_place=True, range="<2.15"),
+        Wrap(f"{_PATTERNS}:_sfdp_extra_check", _check_if_given_a_match, in_place=True, range=">=2.9,<2.15"),
+        Splice(f"{_PATTERNS}:_sfdp_replacement_15", _keep_all_but_zero),
+        Splice(f"{_PATTERNS}:_sfdp_replacement_17", _keep_all_but_zero),
+        Splice(f"{_PATTERNS}:_sfdp_replacement_20", _keep_all_but_zero, range=">=2.8"),
     ),
     probe=Probe(_probe, "eager's result"),
     changes_compiled_code=True,

@@ -9,12 +9,13 @@ inside `torch.func.vjp`, the compiled pullback returns zeros.
 does notice, it builds a Function of its own that the transforms refuse. The whole call mends both.
 Torch 2.15 mends a plain `grad` only: not `vmap`, nor the second derivative, which comes out as zero.
 
-Dynamo cannot guard what a whole call reads. A Function that reads Python state is left alone, with a warning.
+Dynamo cannot guard what a whole call reads. So we have it trace a Function that reads Python state, as it
+would outside a transform, and run the two graphs as a Function that the transforms accept.
 """
 
+import contextlib
 import dis
 import inspect
-import logging
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -23,8 +24,9 @@ import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered
+from compat._engine.versions import torch_matches
 
-log = logging.getLogger("compat")
+_NAME = "function_under_func_grad"
 
 
 def _needs_grad_under_transform(variable: Any) -> bool:
@@ -80,43 +82,77 @@ def _globals_read(function: FunctionType) -> list[Any]:
     return [function.__globals__[name] for name in names if name in function.__globals__]
 
 
-def _keep_custom_backward(original: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _can_stay_whole(kind: Any, arguments: list[Any]) -> bool:
+    from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+
+    methods = (kind.forward, kind.setup_context, kind.backward, kind.vmap, kind.jvp)
+    plain = (TensorVariable, SymNodeVariable, ConstantVariable)
+    return (
+        _suits_transforms(kind)
+        and all(_reads_only_arguments(method, set()) for method in methods)
+        and all(isinstance(argument.realize(), plain) for argument in arguments)
+    )
+
+
+def _whole_call(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.utils import proxy_args_kwargs
-    from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
     from torch._dynamo.variables.builder import wrap_fx_proxy
     from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 
-    in_transform = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
-    tensors = _tensor_variables((args, kwargs)) if in_transform else []
-    if not any(map(_needs_grad_under_transform, tensors)):
+    if function.source:
+        install_guard(function.source.make_guard(GuardBuilder.ID_MATCH))
+    apply = produce_trampoline_autograd_apply(function.fn_cls)
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs)))
+
+
+def _is_inside_vjp(tx: Any) -> bool:
+    return tx is not None and (
+        tx.f_code is torch.func.vjp.__code__ or _is_inside_vjp(getattr(tx, "parent", None))
+    )
+
+
+def _keep_custom_derivative(original: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    from torch._dynamo.exc import Unsupported
+
+    if not torch._C._are_functorch_transforms_active():
         return original(self, tx, args, kwargs)
-    methods = (self.fn_cls.forward, self.fn_cls.setup_context, self.fn_cls.backward, self.fn_cls.vmap)
+    kind, tensors = self.fn_cls, _tensor_variables((args, kwargs))
+    trained = list(filter(_needs_grad_under_transform, tensors)) if torch.is_grad_enabled() else []
+    has_own_jvp = "Jvp" in _active_transforms() and kind.jvp is not torch.autograd.Function.jvp
+    if not (trained or has_own_jvp):
+        return original(self, tx, args, kwargs)
     is_inlined = all(tensor.requires_grad is False for tensor in tensors)
-    plain = (TensorVariable, SymNodeVariable, ConstantVariable)
-    if (
-        _suits_transforms(self.fn_cls)
-        and all(_reads_only_arguments(method, set()) for method in methods)
-        and all(isinstance(argument.realize(), plain) for argument in (*args, *kwargs.values()))
-    ):
-        if self.source:
-            install_guard(self.source.make_guard(GuardBuilder.ID_MATCH))
-        if is_inlined:
-            mattered("function_under_func_grad", f"{self.fn_cls.__name__}.backward would have been ignored")
-        apply = produce_trampoline_autograd_apply(self.fn_cls)
-        return wrap_fx_proxy(
-            tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
-        )
-    result = original(self, tx, args, kwargs)  # may break the graph, which leaves the call to eager
-    if is_inlined or _active_transforms().count("Grad") > 1:
-        log.warning(
-            "compat: this torch ignores %s.backward under a compiled torch.func transform, so the gradient "
-            "may be wrong. function_under_func_grad mends only a Function that runs under the transform in "
-            "eager, takes tensors and constants, and reads no other Python state. Make it one, or pass the "
-            "class to torch.compiler.allow_in_graph",
-            self.fn_cls.__name__,
-        )
-    return result
+    if is_inlined:
+        mattered(_NAME, f"the derivative that {kind.__name__} defines would have been ignored")
+    if _can_stay_whole(kind, [*args, *kwargs.values()]):
+        return _whole_call(self, tx, args, kwargs)
+    if has_own_jvp:
+        raise Unsupported(f"compat's {_NAME}: {kind.__name__}.jvp reads Python state, and would be ignored")
+    with contextlib.ExitStack() as stack:
+        for tensor in trained:
+            stack.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
+            tensor.requires_grad = True
+        try:
+            return original(self, tx, args, kwargs)
+        except Unsupported as error:
+            if is_inlined and _is_inside_vjp(tx):
+                raise RuntimeError(
+                    f"Dynamo cannot trace {kind.__name__}, and a graph break inside torch.func.vjp loses the "
+                    "gradient. Call vjp outside the compiled function"
+                ) from error
+            raise
+
+
+def _apply_graphs(
+    original: Callable[..., Any], self: Any, fwd: Any, bwd: Any, *args: Any, **kwargs: Any
+) -> Any:
+    transforms = _active_transforms() if torch._C._are_functorch_transforms_active() else []
+    if not transforms or (transforms == ["Grad"] and torch_matches(">=2.15")):
+        return original(self, fwd, bwd, *args, **kwargs)
+    from compat.patches.compiler._transformable_apply import apply
+
+    return apply(fwd, bwd, args, kwargs)
 
 
 class _StraightThroughRound(torch.autograd.Function):
@@ -146,11 +182,14 @@ def _probe() -> list[torch.Tensor]:
 
 
 PATCH = Patch(
-    name="function_under_func_grad",
+    name=_NAME,
     summary="Compiled torch.func.grad or vmap ignores the backward of an autograd.Function",
     range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/193279",
-    edits=(Wrap("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply", _keep_custom_backward),),
+    edits=(
+        Wrap("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply", _keep_custom_derivative),
+        Wrap("torch._functorch.autograd_function:AutogradFunctionApply.__call__", _apply_graphs),
+    ),
     probe=Probe(_probe, [[1.0, 1.0], [1.0, 1.0]]),
     changes_compiled_code=True,
 )

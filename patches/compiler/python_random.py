@@ -4,7 +4,7 @@ Dynamo draws from a copy of a `random.Random` while it traces, and then resets t
 state in every call. From 2.14 it treats `random.shuffle` and `random.sample` alike, and so resets the global
 generator.
 
-Where the state comes from outside the call, each call now draws its numbers from the real generator before the
+Where the state comes from outside the call, each call draws its numbers from the real generator before the
 graph runs. A shuffle changes the graph itself, so it is a graph break. Where none is allowed, a call raises
 unless the generator has the state that was traced.
 """

@@ -1,7 +1,7 @@
 """Updating a compiled result in place before the backward silently changes the gradients.
 
-The result may be a view of a value that the graph saved. Compiled code makes such views behind autograd's back,
-so the two count their writes apart. We save the value as a view of the result instead, and autograd raises its
+The result may be a view of a value that the graph saved. Autograd does not know the views that compiled code
+makes, so the two count their writes apart. We save the value as a view of the result, and autograd raises its
 usual error. That costs no memory, where a copy would double the logits of a language model.
 """
 

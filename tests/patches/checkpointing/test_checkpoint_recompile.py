@@ -84,3 +84,23 @@ def test_a_graph_does_not_give_way_to_another_backends(device):
     train(lambda *args: first(*args) + second(*args), each_call, [(2,), (2,)], device)
     assert [name for name, _ in calls] == ["a", "b"] * 4
     assert len(set(calls)) == 2
+
+
+def test_two_older_graphs_that_both_fit(device):
+    def gradients(function):
+        def call(table, rows, varies):
+            table, rows = table * 1, torch.arange(rows, device=device) % 2
+            torch._dynamo.mark_dynamic(rows if varies == "rows" else table, 0)
+            return function(table, rows)
+
+        def unmarked(table):
+            return function(table * 1, torch.arange(4, device=device) % 2)
+
+        table = torch.linspace(0, 1, 32, device=device).view(8, 4).requires_grad_()
+        call(table, 50, "rows"), call(table[:6], 4, "table")
+        losses = [checkpointed(call, table, 50, "rows"), checkpointed(unmarked, table)]
+        losses.append(checkpointed(call, table[:6], 4, "table"))
+        return torch.autograd.grad(losses, table)
+
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
+        torch.testing.assert_close(gradients(torch.compile(expert, backend="aot_eager")), gradients(expert))

@@ -7,13 +7,11 @@ from torch._dynamo.utils import counters
 from torch._inductor.compile_fx import compile_fx
 
 import compat
-from compat._engine import registry, versions
 from compat._engine.outcomes import what_mattered
 
 NAME = "attention_rewrite"
 pytestmark = pytest.mark.skipif(
-    not registry.is_in_range(registry.lookup(NAME), versions.installed_torch()),
-    reason="torch checks for itself",
+    compat.torch_matches(">=2.15"), reason="the probe covers the one fault that is left"
 )
 
 
@@ -124,6 +122,11 @@ def test_usual_attention_is_still_fused(kind):
     compat.apply(NAME, strict=True)
     assert fusions(USUAL[kind]) > 0
     assert not what_mattered(NAME)
+
+
+def test_a_mask_with_other_marks_than_one_is_still_fused():
+    compat.apply(NAME, strict=True)
+    assert fusions(lambda q, k, v, mask: filled_mask()(q, k, v, mask * torch.arange(1, 5))) > 0
 
 
 def test_merged_heads_are_fused_as_in_stock():

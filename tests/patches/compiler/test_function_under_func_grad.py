@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.func import grad, jacrev, vjp, vmap
+from torch.func import grad, jacrev, jvp, vjp, vmap
 
 import compat
 
@@ -92,51 +92,96 @@ def test_another_function_recompiles(device):
 SETTINGS = {"slope": 3}
 
 
-def slope_through_vmap(kind, device):
-    x = torch.ones(1, device=device, requires_grad=True)
-    compiled(vmap(lambda x: kind.apply(x)))(x).backward()
-    return x.grad.item()
+class Sloped(Round):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * SETTINGS["slope"]
 
 
-@pytest.mark.parametrize("follows_advice", [False, True])
-def test_a_function_that_reads_python_state_gets_a_warning(follows_advice, device, caplog):
-    class Sloped(Round):
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_function_that_reads_python_state_follows_it(transform, device, monkeypatch):
+    monkeypatch.setitem(globals(), "Round", Sloped)
+    x, run = torch.randn(2, 3, device=device), compiled(transform)
+    for slope in (3, 5):
+        monkeypatch.setitem(SETTINGS, "slope", slope)
+        torch.testing.assert_close(run(x), torch.full_like(x, slope))
+
+
+def test_a_function_that_reads_a_tensor_and_saves_its_own_values(device, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "slope", torch.tensor(2.0, device=device))
+
+    class Scaled(Round):
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(inputs[0], output)
+
         @staticmethod
         def backward(ctx, gradient):
-            return gradient * SETTINGS["slope"]
+            x, rounded = ctx.saved_tensors
+            return gradient * SETTINGS["slope"] * x.sin() * rounded
 
-    if follows_advice:
-        torch.compiler.allow_in_graph(Sloped)
-    gradient = slope_through_vmap(Sloped, device)
-    assert ("ignores Sloped.backward" in caplog.text) != follows_advice
-    assert gradient == (3 if follows_advice else 0)
+    x = torch.tensor([0.7, 1.6], device=device)
+    first = grad(lambda x: Scaled.apply(x))
+    for transform in (vmap(first), vmap(grad(first))):
+        run = compiled(transform)
+        for _ in range(2):
+            torch.testing.assert_close(run(x), transform(x))
+            SETTINGS["slope"].add_(1)
 
 
-def test_a_second_derivative_that_is_not_mended_gets_a_warning(device, caplog):
-    class Sloped(Power):
+def test_a_function_that_eager_refuses_keeps_its_backward(device):
+    class OldStyle(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.abs() < 1)
+            return x.round()
+
         @staticmethod
         def backward(ctx, gradient):
-            return gradient * ctx.saved_tensors[0] * SETTINGS["slope"], None
+            return gradient * ctx.saved_tensors[0]
 
-    compiled(grad(grad(lambda x: Sloped.apply(x, 3))))(torch.ones((), device=device))
-    assert "ignores Sloped.backward" in caplog.text
-
-
-def test_state_in_a_default_argument_is_not_frozen(device, caplog):
-    class Sloped(Round):
-        @staticmethod
-        def backward(ctx, gradient, settings=SETTINGS):
-            return gradient * settings["slope"]
-
-    slope_through_vmap(Sloped, device)
-    assert "ignores Sloped.backward" in caplog.text
+    x = torch.tensor([0.3, 1.6], device=device)
+    assert compiled(grad(lambda x: OldStyle.apply(x + 0).sum()))(x).tolist() == [1, 0]
 
 
-@pytest.mark.skipif(compat.torch_matches(">=2.16"), reason="torch refuses it too")
-def test_a_function_that_eager_refuses_runs_as_in_stock_with_a_warning(device, caplog):
-    class NoRule(Round):
-        generate_vmap_rule = False
+class Steep(Round):
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent * 7
 
-    x = torch.tensor([[0.3, 1.6]], device=device, requires_grad=True)
-    assert compiled(vmap(lambda x: NoRule.apply(x)))(x).tolist() == [[0, 2]]
-    assert "ignores NoRule.backward" in caplog.text
+
+class SteepBySetting(Round):
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent * SETTINGS["slope"]
+
+
+@pytest.mark.parametrize("kind", [Steep, SteepBySetting])
+def test_forward_mode(kind, device):
+    def slope(x):
+        return jvp(lambda x: kind.apply(x), (x,), (torch.ones_like(x),))[1]
+
+    x = torch.randn(3, device=device)
+    torch.testing.assert_close(torch.compile(slope, backend="aot_eager")(x), slope(x))
+
+
+class Untraceable(Round):
+    @staticmethod
+    def backward(ctx, gradient):
+        torch._dynamo.graph_break()
+        return gradient * SETTINGS["slope"]
+
+
+def test_a_backward_that_dynamo_cannot_trace_runs_in_eager(device):
+    run = torch.compile(grad(lambda x: Untraceable.apply(x + 1)), backend="aot_eager")
+    assert run(torch.ones((), device=device)) == 3
+
+
+def test_inside_vjp_it_is_right_or_raises(device):
+    def pull(x):
+        return vjp(lambda x: Untraceable.apply(x), x)[1](torch.ones_like(x))[0]
+
+    try:
+        assert torch.compile(pull, backend="aot_eager")(torch.ones((), device=device)) == 3
+    except RuntimeError as error:
+        assert "Call vjp outside the compiled function" in str(error)

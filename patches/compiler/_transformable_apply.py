@@ -1,0 +1,65 @@
+"""Run the two graphs that Dynamo made of an `autograd.Function` as a Function that `torch.func` accepts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter
+
+
+class _Place(int):
+    """An index into a Function's inputs and then its outputs."""
+
+
+class _Differentiable(Interpreter):
+    """Dynamo turns gradients off in a backward graph, but a second derivative needs them."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if target is torch._C._set_grad_enabled else super().call_function(target, args, kwargs)
+
+
+def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequence[Any], options: Any) -> Any:
+    # Older graphs take a place for `ctx`, and give a gradient only for their first arguments.
+    context = [None] if "args_tensor_mask" in options else []
+    # For each value that the backward takes: its place among the inputs and outputs, or the value itself.
+    places: list[Any] = []
+    result_count, is_single = 0, False
+
+    class Transformable(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*inputs: Any) -> tuple[Any, ...]:
+            """A transform lets a Function save only its inputs and outputs, so the rest become outputs."""
+            nonlocal result_count, is_single
+            results, saved = Interpreter(forward_graph).run(*context, *inputs)
+            is_single = isinstance(results, torch.Tensor)
+            known = [*inputs, *([results] if is_single else results)]
+            result_count = len(known) - len(inputs)
+            places.clear()
+            for value in saved:
+                if isinstance(value, torch.Tensor) and not any(value is other for other in known):
+                    known.append(value)
+                found = (_Place(place) for place, other in enumerate(known) if value is other)
+                places.append(next(found) if isinstance(value, torch.Tensor) else value)
+            # Autograd refuses to save an input that is also returned.
+            is_input = {id(value) for value in inputs if isinstance(value, torch.Tensor)}
+            return tuple(x.view_as(x) if id(x) in is_input else x for x in known[len(inputs) :])
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            known = [*inputs, *output]
+            ctx.save_for_backward(*(known[place] for place in places if isinstance(place, _Place)))
+            constant = [output[place] for place in options["non_differentiable_idx"]]
+            ctx.mark_non_differentiable(*constant, *output[result_count:])
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+            tensors = iter(ctx.saved_tensors)
+            saved = [next(tensors) if isinstance(place, _Place) else place for place in places]
+            given = _Differentiable(backward_graph).run(*context, *gradients[:result_count], *saved)
+            given = tuple(given) if isinstance(given, tuple | list) else (given,)
+            return given + (None,) * (len(args) - len(given))
+
+    outputs = Transformable.apply(*args)
+    return outputs[0] if is_single else outputs[:result_count]
