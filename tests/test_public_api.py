@@ -24,7 +24,7 @@ def parameters(function):
 
 
 def describe(name, value):
-    # Torch's own objects differ by release; test_fsdp.py pins their behaviour.
+    # Torch's own objects differ by release; test_fsdp_internals.py pins their behaviour.
     ours = getattr(value, "__module__", "").startswith("compat")
     if ours and (inspect.isfunction(value) or dataclasses.is_dataclass(value)):
         yield name + parameters(value)

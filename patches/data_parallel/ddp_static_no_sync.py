@@ -1,11 +1,10 @@
 """With `static_graph=True`, a first backward under `no_sync` raises "expect_autograd_hooks_ INTERNAL ASSERT".
 
 DDP learns the graph in the first backward and all-reduces at its end in any case, but under `no_sync` its
-reducer has not been told to expect that. We tell it. The first microbatch is then averaged early, which
-leaves the mean over all microbatches as it is.
+reducer has not been told to expect that. We let it learn the graph there, and put off the all-reduce to the
+first backward that syncs. `_first_iteration` says how.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,27 +12,29 @@ import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered
-
-_SINK = "torch.nn.parallel.distributed:_DDPSink"
-# One forward outside `no_sync` before the first backward is enough for stock torch.
-_told_by_torch: "weakref.WeakSet[Any]" = weakref.WeakSet()
+from compat.patches.data_parallel._ddp import SINK, first_iteration, is_learning, stop_watching
 
 
-def _expect_first_backward(original: Callable[..., Any], ctx: Any, ddp_weakref: Any, *inputs: Any) -> Any:
-    ddp = ddp_weakref()
-    if ddp.static_graph and not ddp.require_backward_grad_sync:
-        ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([])
-    elif ddp.static_graph and ddp.require_forward_param_sync:  # set when torch has prepared the reducer
-        _told_by_torch.add(ddp)
+def _after_forward(original: Callable[..., Any], ctx: Any, ddp_weakref: Any, *inputs: Any) -> Any:
+    if is_learning(ddp := ddp_weakref()):
+        first_iteration().after_forward(ddp)
     return original(ctx, ddp_weakref, *inputs)
 
 
-def _report(original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
+def _put_off_averaging(original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
     ddp = ctx.ddp_weakref()
-    if ddp.static_graph and ddp not in _told_by_torch:
-        mattered("ddp_static_no_sync", "DDP would have raised in a first backward under no_sync")
-    return original(ctx, *gradients)
+    if torch.compiler.is_dynamo_compiling() or not is_learning(ddp):
+        return original(ctx, *gradients)
+    iteration = first_iteration().current(ddp)
+    if iteration and (iteration.is_muted or not iteration.syncs):
+        if not ddp.require_backward_grad_sync:
+            mattered("ddp_static_no_sync", "DDP would have raised in a first backward under no_sync")
+        iteration.at_unprepared_backward()
+        return (None, *gradients)
+    result = original(ctx, *gradients)
+    if iteration and not is_learning(ddp):
+        iteration.stop()
+    return result
 
 
 def _probe() -> float:
@@ -51,6 +52,7 @@ PATCH = Patch(
     summary="With static_graph, DDP raises an internal assert if the first backward is under no_sync",
     range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/187732",
-    edits=(Wrap(f"{_SINK}.forward", _expect_first_backward), Wrap(f"{_SINK}.backward", _report)),
+    edits=(Wrap(f"{SINK}.forward", _after_forward), Wrap(f"{SINK}.backward", _put_off_averaging)),
+    on_revert=stop_watching,
     probe=Probe(_probe, 4.0, ranks=2),
 )

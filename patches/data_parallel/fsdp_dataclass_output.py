@@ -2,14 +2,15 @@
 
 FSDP2 hooks the tensors that a module returns, and looks for them only in containers that pytree knows. With
 no hook it neither gathers the parameters for backward nor reduces their gradients. We also look in
-dataclasses and in subclasses of dict, list and tuple.
+dataclasses and in subclasses of dict, list and tuple. We hook only what the module computed: a hook on a
+tensor that it merely hands on would gather it again after its backward.
 
-A module whose differentiable inputs are all in dataclasses stays gathered until the whole backward ends. We
-hook those inputs too. The module still gets the caller's own object, so that changes to it are not lost.
+A module whose differentiable inputs are all in such containers stays gathered until the whole backward ends.
+We finish it when the backward reaches those inputs, which the module gets unchanged.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,76 +18,73 @@ from torch.utils._pytree import tree_leaves
 
 from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered
+from compat.patches.data_parallel._fsdp import differentiable_tensors, is_in_backward, needs_grad
 from compat.patches.data_parallel._fsdp_probe import first_gradient, ones_linear, shard
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
-_LENT = "_compat_lent_fields"
+# The key under which an autograd node lists the groups that returned its result.
+_RETURNED_BY = "compat_returned_by"
 
 
-def _is_dataclass(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__")
+def _hidden_tensors(leaves: list[Any]) -> list[Any]:
+    containers = [
+        leaf
+        for leaf in leaves
+        if isinstance(leaf, (dict, list, tuple)) or hasattr(type(leaf), "__dataclass_fields__")
+    ]
+    return differentiable_tensors(containers) if containers else []
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-
-
-def _needs_grad(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
-
-
-def _opaque_containers(leaves: list[Any]) -> list[Any]:
-    return [leaf for leaf in leaves if isinstance(leaf, (dict, list, tuple)) or _is_dataclass(leaf)]
-
-
-def _contents(values: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
-    """The values and all that they hold, each once."""
-    for value in values:
-        if id(value) not in seen:
-            seen[id(value)] = value
-            yield value
-            if _is_dataclass(value):
-                yield from _contents(tree_leaves(_fields(value)), seen)
-            if isinstance(value, dict | list | tuple):
-                yield from _contents(
-                    tree_leaves([*value.values()] if isinstance(value, dict) else [*value]), seen
-                )
+def _needs_hook(group: Any, tensor: Any) -> bool:
+    if group is None or torch.compiler.is_dynamo_compiling():
+        return True
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn._sequence_nr() >= getattr(group, "_compat_first_node", 0)
+    # A hook on a parameter lasts for all later steps.
+    is_own = any(tensor is getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
+    return is_own and not any(
+        getattr(hook, "__name__", "") == "_pre_backward" for hook in (tensor._backward_hooks or {}).values()
+    )
 
 
 def _hook_hidden_outputs(original: Callable[..., Any], self: Any, output: Any) -> Any:
-    if torch.is_grad_enabled() and (containers := _opaque_containers(tree_leaves(output))):
-        hidden = [value for value in _contents(containers, {}) if _needs_grad(value)]
+    if not torch.is_grad_enabled():
+        return original(self, output)
+    group, leaves = self._fsdp_param_group, tree_leaves(output)
+    visible = list(filter(needs_grad, leaves))
+    if hidden := [tensor for tensor in _hidden_tensors(leaves) if _needs_hook(group, tensor)]:
         original(self, hidden)
-        if hidden and not any(map(_needs_grad, tree_leaves(output))):
+        if not visible:
             mattered("fsdp_dataclass_output", "FSDP2 would have missed all the outputs of a module")
+    if not torch.compiler.is_dynamo_compiling():
+        for tensor in visible + hidden:
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata.setdefault(_RETURNED_BY, set()).add(id(group))
     return original(self, output)
 
 
+def _finish_at(group: Any, inputs: list[Any]) -> None:
+    """Autograd runs the newest nodes first, so it reaches an input's node after all those of the module."""
+
+    def finish(gradients: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and group._training_state.name == "PRE_BACKWARD":
+            group.post_backward()
+
+    for node in {tensor.grad_fn for tensor in inputs} - {None}:
+        # At its own earlier result the module's backward goes on.
+        if id(group) not in node.metadata.get(_RETURNED_BY, ()):
+            node.register_prehook(finish)
+
+
 def _hook_hidden_inputs(original: Callable[..., Any], self: Any, args: Any, kwargs: Any) -> Any:
-    leaves = tree_leaves((args, kwargs))
-    containers = _opaque_containers(leaves)
-    # One hooked input is enough. A recomputation may stop before the fields are given back.
-    if not containers or any(map(_needs_grad, leaves)) or torch._C._current_graph_task_id() != -1:
-        return original(self, args, kwargs)
-    fields = [
-        (owner, name, value)
-        for owner in filter(_is_dataclass, _contents(containers, {}))
-        for name, value in _fields(owner).items()
-        if _needs_grad(value)
-    ]
-    hooked, _ = original(self, tuple(tensor for _, _, tensor in fields), {})
-    for (owner, name, tensor), alias in zip(fields, hooked, strict=True):
-        object.__setattr__(owner, name, alias)  # the dataclass may be frozen
-        vars(self).setdefault(_LENT, []).append((owner, name, tensor, alias))
-    return args, kwargs
-
-
-def _give_inputs_back(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if hasattr(self, _LENT):
-        for owner, name, tensor, alias in reversed(vars(self).pop(_LENT)):
-            if getattr(owner, name, None) is alias:
-                object.__setattr__(owner, name, tensor)
-    return original(self, *args, **kwargs)
+    result = original(self, args, kwargs)
+    if torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling():
+        self._compat_first_node = torch.autograd._get_sequence_nr()
+        leaves = tree_leaves((args, kwargs))
+        # One input that torch has hooked is enough, and a recomputation's nodes are out of order.
+        if not any(map(needs_grad, leaves)) and not is_in_backward():
+            _finish_at(self, _hidden_tensors(leaves))
+    return result
 
 
 @dataclasses.dataclass
@@ -118,7 +116,6 @@ PATCH = Patch(
     edits=(
         Wrap(f"{_FSDP}._fsdp_state:FSDPState._register_pre_backward_hook", _hook_hidden_outputs),
         Wrap(f"{_FSDP}._fsdp_param_group:FSDPParamGroup._register_post_backward_hook", _hook_hidden_inputs),
-        Wrap(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.post_forward", _give_inputs_back),
     ),
     probe=Probe(_probe, 1.0, ranks=1),
 )

@@ -16,15 +16,11 @@ import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered
-from compat.patches.data_parallel._fsdp import give_zero_gradient, has_gradient
+from compat.patches.data_parallel._fsdp import give_zero_gradient, has_gradient, is_deferred
 from compat.patches.data_parallel._fsdp_probe import TwoExperts, first_gradient, let_fsdp_run_on_cpu, shard
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _MIXED_UP = "HSDP's deferred all-reduce would have misplaced the gradients of an earlier microbatch"
-
-
-def _is_in(parameter: Any, deferred: torch.Tensor) -> bool:
-    return hasattr(parameter, "_compat_deferred") and parameter._compat_deferred() is deferred
 
 
 def _include_deferred(original: Callable[..., None], self: Any, *args: Any) -> None:
@@ -32,7 +28,7 @@ def _include_deferred(original: Callable[..., None], self: Any, *args: Any) -> N
     will_reduce = deferred is not None and self.reduce_grads and not torch.compiler.is_dynamo_compiling()
     if will_reduce and (self.all_reduce_grads or any(map(has_gradient, self.fsdp_params))):
         for parameter in self.fsdp_params:
-            if _is_in(parameter, deferred) and not has_gradient(parameter):
+            if is_deferred(parameter, deferred) and not has_gradient(parameter):
                 give_zero_gradient(parameter)
                 mattered("fsdp_microbatches", _MIXED_UP)
     original(self, *args)
@@ -48,7 +44,7 @@ def _finish_idle_groups(original: Callable[..., None], self: Any) -> None:
 
 
 def _laid_out_for(parameters: list[Any], deferred: torch.Tensor, stream: Any) -> torch.Tensor:
-    old = [parameter for parameter in parameters if _is_in(parameter, deferred)]
+    old = [parameter for parameter in parameters if is_deferred(parameter, deferred)]
     if len(old) in (0, len(parameters)):  # none, if the sum is older than this patch
         return deferred
     mattered("fsdp_microbatches", _MIXED_UP)

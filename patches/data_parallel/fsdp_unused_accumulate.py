@@ -15,11 +15,12 @@ import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered
-from compat.patches.data_parallel._fsdp import has_gradient
+from compat.patches.data_parallel._fsdp import awaits_reduction, has_gradient
 from compat.patches.data_parallel._fsdp_probe import first_gradient, ones_linear, shard
 
 _PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
 _STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
+_MISSED_THE_STEP = "a child that missed the last microbatch would have missed the step"
 
 
 def _skip_if_never_gathered(original: Callable[..., None], self: Any) -> None:
@@ -33,10 +34,9 @@ def _reduce_earlier_gradients(original: Callable[..., None], self: Any) -> None:
     for state in self._state_ctx.all_states:
         group = state._fsdp_param_group
         is_idle = group and group.reduce_grads and group._training_state.name == "IDLE"
-        if is_idle and any(map(has_gradient, group.fsdp_params)):
-            mattered(
-                "fsdp_unused_accumulate", "a child that missed the last microbatch would have missed the step"
-            )
+        if is_idle and awaits_reduction(group):
+            if any(map(has_gradient, group.fsdp_params)):
+                mattered("fsdp_unused_accumulate", _MISSED_THE_STEP)
             group.post_backward()
     original(self)
 

@@ -2,7 +2,7 @@
 
 At its end a step divides each `.grad` by the number of microbatches, including what was there before. We
 multiply that part by the same number first, which needs no memory. An evaluation we keep from dividing at
-all.
+all. To 2.9, some schedules forget to divide for a stage whose last backward is split in two, and we divide.
 
 From 2.12 each change between training and evaluation also drops the gradients of FSDP stages, as it infers
 their shapes anew. We set those gradients aside meanwhile.
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
-from compat._engine.outcomes import mattered, unmended
+from compat._engine.outcomes import mattered
 from compat._engine.versions import torch_matches
 
 _PACKAGE = "torch.distributed.pipelining"
@@ -48,13 +48,6 @@ def _forgets_to_divide(schedule: Any, stage: Any) -> bool:
 @torch.no_grad()
 def _scale_up_earlier_gradients(schedule: Any, stage: Any) -> bool:
     """True if there were any."""
-    if _forgets_to_divide(schedule, stage):
-        unmended(
-            "pipeline_accumulate",
-            f"this schedule ignores scale_grads for stage {stage.stage_index}, so its gradients are too big. "
-            "Pass scale_grads=False, and divide the loss by the number of microbatches",
-        )
-        return False
     # A schedule of the user's own may never divide, and FSDP stages may put it off to a later step.
     is_torchs_own = type(schedule)._step_microbatches.__module__.startswith(_PACKAGE)
     has_divided = getattr(stage, "_compat_has_divided", is_torchs_own)
@@ -88,7 +81,7 @@ def _step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) ->
         stage._compat_evaluates = not self._has_backward
     scaled = [stage for stage in stages if self._has_backward and _scale_up_earlier_gradients(self, stage)]
     try:
-        return original(self, *args, **kwargs)
+        result = original(self, *args, **kwargs)
     except Exception:  # the job may skip this batch and use the gradients that it has
         for stage in scaled:
             _scale_back(self, stage)
@@ -96,6 +89,13 @@ def _step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) ->
     finally:
         for stage in stages:
             stage._compat_evaluates = False
+    for stage in stages:
+        if self._has_backward and not stage._compat_has_divided and _forgets_to_divide(self, stage):
+            stage.scale_grads(self._n_microbatches)
+            mattered(
+                "pipeline_accumulate", "a stage whose last backward is split would have ignored scale_grads"
+            )
+    return result
 
 
 def _divide(original: Callable[..., None], self: Any, grad_scale_factor: int) -> None:

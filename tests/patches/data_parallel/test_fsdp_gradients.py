@@ -11,6 +11,7 @@ from support.ranks import rank_device, run_ranks, two_ranks_or_the_only_gpu
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import compat
@@ -189,6 +190,43 @@ def unfreeze_keeps_the_reduce_dtype():
     assert gradient.count_nonzero() and torch.equal(gradient, gradient.bfloat16().float())
 
 
+class HandsOn(Block):
+    def forward(self, x, box):
+        return self.layer(x + box.value), box
+
+
+def blocks_that_hand_on_a_dataclass_are_not_gathered_again():
+    gathered = []
+
+    def run(x, *blocks):
+        box = Box(x.sin())
+        x.register_hook(lambda _: gathered.extend(not isinstance(b.layer.weight, DTensor) for b in blocks))
+        for block in blocks:
+            x, box = block(x, box)
+        return x
+
+    compare(Model([HandsOn() for _ in range(3)], run))
+    assert gathered[:3] == [False] * 3
+
+
+def a_dataclass_field_that_the_block_changes_in_place():
+    block = Block(unpack=lambda box: box.value.relu_())
+    compare(Model([block], lambda x, a: a(Box(x))))
+
+
+def unfreeze_while_gathered():
+    model = shard(Model([Block()], lambda x, a: a(x)).requires_grad_(False))
+    shards = list(model.parameters())
+    model(batch(0))
+    model.requires_grad_(True)
+    for _ in range(2):
+        model(batch(0)).backward()
+    whole = Model([Block()], lambda x, a: a(x)).to(rank_device())
+    whole.load_state_dict({name: value.full_tensor() for name, value in model.state_dict().items()})
+    (2 * whole(batch(0))).backward()
+    torch.testing.assert_close([p.grad.full_tensor() for p in shards], [p.grad for p in whole.parameters()])
+
+
 SCENARIOS = [
     dataclass_between_blocks,
     frozen_dataclass_in_containers,
@@ -200,10 +238,13 @@ SCENARIOS = [
     checkpoint_with_keyword_input,
     checkpoint_with_output_cast,
     unfreeze,
+    blocks_that_hand_on_a_dataclass_are_not_gathered_again,
+    unfreeze_while_gathered,
     unfreeze_keeps_the_reduce_dtype,
 ]
 # Torch's own fix, from 2.12, copies a dataclass and refuses a cycle.
 SCENARIOS += [cyclic_dataclass, the_callers_dataclass_is_kept] * compat.torch_matches("<2.12")
+SCENARIOS += [a_dataclass_field_that_the_block_changes_in_place] * compat.torch_matches("<2.12")
 
 
 def run_scenarios():

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from support.ranks import rank_device
@@ -75,11 +76,6 @@ def deferred_all_reduce_of_a_group_that_misses_the_last_microbatch():
     compare([["ad", "a"], ["a", "ad"], ["ad", "a", "ad"]], "set_requires_all_reduce", (2, 1))
 
 
-def a_missing_gradient_is_reported_and_stays_missing():
-    compare([["ab"]])
-    assert "not mended: c.weight has no gradient on this rank" in outcome("fsdp_experts_by_rank")
-
-
 def two_forwards_before_a_backward_are_not_reported():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).to(rank_device())
     for module in (model[1], model):
@@ -88,11 +84,60 @@ def two_forwards_before_a_backward_are_not_reported():
     assert not outcome("fsdp_experts_by_rank")
 
 
-def zero_fill_lets_ranks_use_different_experts():
-    with compat.applied("fsdp_experts_by_rank", zero_fill=True):
-        compare([[("a", "bc")], [("abc", "b")]])
-        compare([[("a", "b"), ("c", "b")]], policy=BF16)
-        compare([[("a", "b"), ("c", "b")]], "set_requires_all_reduce", (2, 1))
+def a_parameter_that_no_rank_uses_keeps_no_gradient():
+    compare([["ab"], ["abc"], ["abc"], ["ab"], ["ab"]])
+    assert not outcome("fsdp_experts_by_rank")
+
+
+def ranks_use_different_experts():
+    for shape, policy in (((2,), FP32), ((2,), BF16), ((2, 1), FP32)):
+        steps = [[("a", "bc")], [("abc", "b")], [("a", "b")], [("a", "b"), ("c", "b")], [("a", "b"), "c"]]
+        compare(steps, shape=shape, policy=policy)
+    compare([[("a", "b"), ("c", "b")]] * 2, "set_requires_all_reduce", (2, 1))
+    assert "only other ranks" in outcome("fsdp_experts_by_rank")
+
+
+def sharded(model, *children):
+    mesh = init_device_mesh(rank_device().type, (2,))
+    for module in (*children, model.to(rank_device())):
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    return model
+
+
+def hooks_run_for_the_parameters_that_any_rank_used():
+    model, seen = sharded(Experts()), []
+    for name in "abc":
+        getattr(model, name).bias.register_post_accumulate_grad_hook(lambda _, name=name: seen.append(name))
+    for names in ("abcd", "ab"[dist.get_rank()]):
+        model(batch(0, 0), names).backward()
+    assert sorted(seen) == [*"aabbc"]
+
+
+def a_job_that_uses_every_parameter_adds_no_collective_after_its_first_step():
+    model = sharded(Experts())
+    counts = []
+    for is_patched in (True, True, False):
+        if not is_patched:
+            compat.revert("fsdp_experts_by_rank")
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        model(batch(0, 0), "abcd").backward()
+        counts.append(dist.group.WORLD._get_sequence_number_for_group() - before)
+    assert counts[1] == counts[2] > 0
+
+
+def one_rank_takes_an_input_gradient():
+    whole = Experts().to(rank_device())
+    model, x = sharded(copy.deepcopy(whole)), batch(0, 0).requires_grad_()
+    loss = model(x, "ab")
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(whole(x, "ab"), x))
+
+
+def experts_that_are_sharded_one_by_one_raise():
+    model = Experts()
+    sharded(model, model.a, model.d)
+    with pytest.raises(RuntimeError, match="all ranks must run the same sharded modules"):
+        model(batch(0, 0), "ad"[dist.get_rank()]).backward()
 
 
 failures, test_scenario = as_tests(
@@ -100,9 +145,13 @@ failures, test_scenario = as_tests(
         healthy_accumulation_is_left_alone,
         first_used_in_the_last_microbatch,
         deferred_all_reduce,
+        a_parameter_that_no_rank_uses_keeps_no_gradient,
+        ranks_use_different_experts,
+        hooks_run_for_the_parameters_that_any_rank_used,
+        a_job_that_uses_every_parameter_adds_no_collective_after_its_first_step,
+        one_rank_takes_an_input_gradient,
+        experts_that_are_sharded_one_by_one_raise,
         deferred_all_reduce_of_a_group_that_misses_the_last_microbatch,
-        a_missing_gradient_is_reported_and_stays_missing,
-        zero_fill_lets_ranks_use_different_experts,
         # Stock 2.6 raises for it on the CPU.
         *[two_forwards_before_a_backward_are_not_reported] * compat.torch_matches(">=2.7"),
     ]

@@ -22,11 +22,13 @@ MICROBATCHES = 6
 
 
 class Job:
-    def __init__(self, kind, stages_per_rank=1, **options):
+    def __init__(self, kind, stages_per_rank=1, indices=None, **options):
         torch.manual_seed(0)
         count, device = 2 * stages_per_rank, rank_device()
         self.whole = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count))).to(device)
-        self.layers = {index: copy.deepcopy(self.whole[index]) for index in range(dist.get_rank(), count, 2)}
+        indices = indices or range(dist.get_rank(), count, 2)
+        self.layers = {index: copy.deepcopy(self.whole[index]) for index in indices}
+        self.last = count - 1
         stages = []
         for index, layer in self.layers.items():
             example = torch.ones(1, 2, device=device, requires_grad=index > 0)
@@ -40,7 +42,7 @@ class Job:
     def run(self, method="step"):
         x, target = torch.randn(2, MICROBATCHES, 2).to(rank_device())
         call = getattr(self.schedule, method)
-        call(target=target) if dist.get_rank() else call(x)
+        call(*[x] * (0 in self.layers), target=target if self.last in self.layers else None)
         if method == "step":
             (self.scale * F.mse_loss(self.whole(x), target)).backward()
         for index, layer in self.layers.items():
@@ -72,11 +74,16 @@ def an_evaluation_leaves_gradients_alone():
         job.run(method)
 
 
-def a_split_backward_leaves_earlier_gradients_alone():
+def a_split_backward_is_divided():
     """To 2.9 the runtime divides only after a whole backward. The stage's last one decides."""
     device = rank_device()
     group, _ = dist.new_subgroups(1)
-    for actions in ("0F0,0F1,0I0,0W0,0B1", "0F0,0F1,0I0,0W0,0I1,0W1", "0F0,0F1,0B0,0I1,0W1"):
+    for actions in (
+        "0F0,0F1,0I0,0W0,0B1",
+        "0F0,0F1,0I0,0W0,0I1,0W1",
+        "0F0,0F1,0B0,0I1,0W1",
+        "0F0,0F1,0I0,0B1,0W0",
+    ):
         layer, x = nn.Linear(2, 2).to(device), torch.ones(2, 2, device=device)
         shapes = {"input_args": (x[:1],), "output_args": (layer(x[:1]),)}
         stage = pipelining.PipelineStage(layer, 0, 1, device, group=group, **shapes)
@@ -84,11 +91,10 @@ def a_split_backward_leaves_earlier_gradients_alone():
         with tempfile.NamedTemporaryFile("w") as file:
             print(actions, file=file, flush=True)
             schedule._load_csv(file.name)
-        layer.weight.grad = torch.ones_like(layer.weight)
-        schedule.step(x, target=layer(x).detach())  # which has no gradient of its own
-        torch.testing.assert_close(layer.weight.grad, torch.ones_like(layer.weight))
-        is_ignored = "W1" in actions and compat.torch_matches("<2.10")
-        assert ("ignores scale_grads" in outcome("pipeline_accumulate")) == is_ignored
+        (wanted,) = torch.autograd.grad(F.mse_loss(layer(x), x), layer.weight)
+        for steps in (1, 2):
+            schedule.step(x, target=x)
+            torch.testing.assert_close(layer.weight.grad, steps * wanted)
 
 
 def a_refused_step_leaves_gradients_alone():
@@ -118,8 +124,14 @@ def an_evaluation_leaves_sharded_gradients_alone():
         torch.testing.assert_close(layer.weight.grad.full_tensor(), whole.weight.grad)
 
 
-SCENARIOS = [steps_add_up, zeroed_gradients_are_no_outcome, a_split_backward_leaves_earlier_gradients_alone]
+def dual_pipe_v_divides_every_stage():
+    job = Job(pipelining.ScheduleDualPipeV, stages_per_rank=2, indices=(dist.get_rank(), 3 - dist.get_rank()))
+    for _ in range(2):
+        job.run()
+
+
+SCENARIOS = [steps_add_up, zeroed_gradients_are_no_outcome, a_split_backward_is_divided]
 if compat.torch_matches(">=2.9"):
     SCENARIOS += [an_evaluation_leaves_gradients_alone, an_evaluation_leaves_sharded_gradients_alone]
-    SCENARIOS += [a_refused_step_leaves_gradients_alone]
+    SCENARIOS += [a_refused_step_leaves_gradients_alone, dual_pipe_v_divides_every_stage]
 failures, test_scenario = as_tests(SCENARIOS)
