@@ -1,6 +1,7 @@
 """`nox -l` lists the sessions. Add `-- --delete-env` to remove each environment after use."""
 
 import contextlib
+import json
 import runpy
 import shutil
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ BENCHMARKED = "2.13"
 SIMULATED = "2.11"
 # The releases on which `check` is compared with what real torch does. The packages are used on the last.
 COMPARED = ["2.6", "2.11", "2.16"]
+# The releases whose conda-forge builds carry torch's `test` folder.
+WITH_TESTS = ["2.6", "2.7"]
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv"
@@ -162,6 +165,22 @@ def third_party(session: nox.Session, minor: str) -> None:
         shutil.unpack_archive(folder / f"{transformers.replace('==', '-')}.tar.gz", folder)
         session.env["TRANSFORMERS_SOURCE"] = str(folder / transformers.replace("==", "-"))
         pytest(session, "--dist=load", "--override-ini=addopts=", "tests/third_party", *arguments)
+
+
+@nox.session(name="torch-suite", python=PYTHON)
+@nox.parametrize("minor", WITH_TESTS, ids=WITH_TESTS)
+def torch_suite(session: nox.Session, minor: str) -> None:
+    """Run torch's own tests with the patches, and fail on any that only stock passes. Needs micromamba."""
+    extras = ["expecttest", "pytest-timeout", "optree", "psutil", *GROUPS["test"]]
+    with environment(session, f"torch=={TORCH[minor]}", *extras) as words:
+        prefix = Path(session.create_tmp()).resolve() / "conda"
+        build = f"pytorch={TORCH[minor]}=cpu_mkl_py312*"
+        session.run(
+            "micromamba", "create", "-qyp", str(prefix), "-cconda-forge", "--no-deps", build, external=True
+        )
+        (record,) = prefix.glob("conda-meta/pytorch-*.json")
+        folder = Path(json.loads(record.read_text())["extracted_package_dir"], "info/test/test")
+        session.run("python", "tests/torch_suite/run.py", str(folder), *words, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(name="old-packages", python=PYTHON)

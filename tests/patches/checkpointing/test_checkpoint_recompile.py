@@ -86,21 +86,19 @@ def test_a_graph_does_not_give_way_to_another_backends(device):
     assert len(set(calls)) == 2
 
 
-def test_two_older_graphs_that_both_fit(device):
-    def gradients(function):
-        def call(table, rows, varies):
-            table, rows = table * 1, torch.arange(rows, device=device) % 2
-            torch._dynamo.mark_dynamic(rows if varies == "rows" else table, 0)
-            return function(table, rows)
+def test_of_two_older_graphs_that_fit_the_second_pass_runs_that_of_the_first(device):
+    calls = []
+    compiled = torch.compile(expert, backend=recording_backend("", calls))
 
-        def unmarked(table):
-            return function(table * 1, torch.arange(4, device=device) % 2)
+    def call(table, size, varies=None):
+        arguments = [table * 1, torch.arange(size, device=device) % 2]
+        if varies is not None:
+            torch._dynamo.mark_dynamic(arguments[varies], 0)
+        return compiled(*arguments)
 
-        table = torch.linspace(0, 1, 32, device=device).view(8, 4).requires_grad_()
-        call(table, 50, "rows"), call(table[:6], 4, "table")
-        losses = [checkpointed(call, table, 50, "rows"), checkpointed(unmarked, table)]
-        losses.append(checkpointed(call, table[:6], 4, "table"))
-        return torch.autograd.grad(losses, table)
-
+    table = torch.ones(8, 4, device=device, requires_grad=True)
+    only_first, both, only_second = (table, 50, 1), (table, 4), (table[:6], 4, 0)
     with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
-        torch.testing.assert_close(gradients(torch.compile(expert, backend="aot_eager")), gradients(expert))
+        call(*only_first), call(*only_second)
+        sum(checkpointed(call, *arguments) for arguments in (only_first, both, only_second)).backward()
+    assert [number for _, number in calls[2:]] == [0, 0, 1, 1, 0, 0]
