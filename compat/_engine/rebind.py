@@ -18,10 +18,10 @@ _NEVER_COMPILED = ("torch._dynamo.", "torch._subclasses.", "torch.nn.parallel.")
 class _WrappedSlot:
     """One stand-in serves all our wrappers of a name, so that they can leave in any order."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, signature: inspect.Signature | None) -> None:
         self.slot, self.before, self.original = slot, slot.own(), slot.function()
         self.wrappers: list[Wrapped] = []
-        self.passer = StandIn(self.original)
+        self.passer = StandIn(self.original, signature)
         stand_in = self.passer.function
         # Dynamo skips torch's frames, but would compile ours.
         if (getattr(self.original, "__module__", None) or "").startswith(_NEVER_COMPILED):
@@ -57,10 +57,12 @@ class Wrapped:
         original = slot.function()
         innermost = inspect.unwrap(original)
         # A C function shows no signature. The method of a pybind class holds one as `__func__`.
-        if not inspect.isbuiltin(getattr(innermost, "__func__", innermost)):
-            check_parameters(wrapper, *named_parameters(original))
+        is_builtin = inspect.isbuiltin(getattr(innermost, "__func__", innermost))
+        signature = None if is_builtin else inspect.signature(original)
+        if signature is not None:
+            check_parameters(wrapper, *named_parameters(signature))
         if slot not in _wrapped_slots or not _wrapped_slots[slot].is_reached():
-            _wrapped_slots[slot] = _WrappedSlot(slot)
+            _wrapped_slots[slot] = _WrappedSlot(slot, signature)
         self.wrapper, self.shared = wrapper, _wrapped_slots[slot]
         self.same_parameters = same_parameters
         self.shared.wrappers.append(self)

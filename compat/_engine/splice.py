@@ -37,6 +37,10 @@ def _parse(source: str, name: str) -> ast.FunctionDef:
 
 
 def _compile(tree: ast.FunctionDef, function: FunctionType, stock: CodeType) -> CodeType:
+    # The function keeps its `__doc__`, and printing a long docstring would slow our start.
+    for node in (tree, tree.body[0]):
+        if isinstance(node, ast.FunctionDef) and ast.get_docstring(node, clean=False):
+            node.body[0] = ast.Pass()
     # Enclosing scopes give the new code the same free variables and private names as the old.
     scoped: Any = tree
     *outer, _ = function.__qualname__.split(".")

@@ -1,6 +1,5 @@
 """The function that takes a wrapped name's place. To `inspect` it looks like the one that it replaces."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,21 +10,19 @@ Function = Callable[..., Any]
 
 
 class StandIn:
-    def __init__(self, original: Function) -> None:
+    def __init__(self, original: Function, signature: inspect.Signature | None) -> None:
         self.original = original
         call = original
 
         # A plain closure, because Dynamo traces past a wrapt proxy.
-        @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
 
-        self.function: Any = function
-        self._plain_code = self.function.__code__
-        # `getfullargspec` does not follow `__wrapped__`. A C function may have no signature.
-        if not hasattr(original, "__wrapped__"):
-            with contextlib.suppress(ValueError):
-                self.function.__signature__ = inspect.signature(original)
+        self.function: Any = functools.wraps(original)(function)
+        self._plain_code = function.__code__
+        # `getfullargspec` does not follow `__wrapped__`.
+        if signature is not None and not hasattr(original, "__wrapped__"):
+            vars(function)["__signature__"] = signature
 
     def send_to(self, call: Function, *, same_parameters: bool) -> None:
         function, original = self.function, self.original

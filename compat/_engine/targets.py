@@ -62,9 +62,9 @@ class Slot:
             value = getattr(value, "__wrapped__", MISSING)
 
 
-def named_parameters(function: Callable[..., Any]) -> tuple[list[str], list[str]]:
+def named_parameters(signature: inspect.Signature) -> tuple[list[str], list[str]]:
     """The names of the positional parameters, and of the keyword-only ones."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature.parameters.values()
     return (
         [
             p.name
@@ -77,8 +77,9 @@ def named_parameters(function: Callable[..., Any]) -> tuple[list[str], list[str]
 
 def check_parameters(wrapper: Callable[..., Any], positional: list[str], keyword: list[str]) -> None:
     """The wrapper must take every call that a target with these parameters takes, under the same names."""
-    (_, *leading), named = named_parameters(wrapper)
-    kinds = {parameter.kind for parameter in inspect.signature(wrapper).parameters.values()}
+    signature = inspect.signature(wrapper)
+    (_, *leading), named = named_parameters(signature)
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
     if (
         positional[: len(leading)] != leading
         or not set(named) <= {*positional, *keyword}

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, Literal
 
 _UNITS = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -15,9 +14,10 @@ def _is_count(value: Any) -> bool:
 
 def parse_bytes(size: int | str) -> int:
     count: Any = size
-    if isinstance(size, str) and (parts := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", size.lower())):
+    if isinstance(size, str) and (parts := re.fullmatch(r"\s*(\d+)\.?(\d*)\s*([a-z]*)\s*", size.lower())):
         units = {name.lower(): factor for name, factor in _UNITS.items()}
-        count = int(Decimal(parts[1]) * units.get(parts[2] or "b", 0))
+        whole, fraction, unit = parts.groups()
+        count = int(whole + fraction) * units.get(unit or "b", 0) // 10 ** len(fraction)
     if not _is_count(count):
         raise ValueError(
             f"peak_memory must be a positive number of bytes below 2**63, or a size such as '120MiB', "

@@ -1,8 +1,8 @@
 """Make a checkpoint's second pass choose among a function's compiled graphs as its first pass did.
 
 Dynamo takes the first graph whose guards hold, and tries the one that it used last first. We add a guard to
-each graph of a function that has several. One that is compiled while checkpoints wait for their backward gives
-way to older graphs in those. Any graph gives way in a second pass to another that ran in the first.
+each graph of a function that has several. One that is compiled while checkpoints wait for their backward
+gives way to older graphs in those. Any graph gives way in a second pass to another that ran in the first.
 """
 
 import sys

@@ -39,13 +39,13 @@ def _checkpoint(checkpoint: Callable[..., Any], function: Any, /, *args: Any, **
 
     from compat.patches import _generators
 
-    if not _generators.can_be_read() or detect_fake_mode(args):
+    if not torch.is_grad_enabled() or not _generators.can_be_read() or detect_fake_mode(args):
         kwargs["preserve_rng_state"] = False
     if not kwargs["preserve_rng_state"] or what_mattered(_NAME):
         return checkpoint(function, *args, **kwargs)
     before = _generators.read(_generators.sources_of(args))
     result = checkpoint(function, *args, **kwargs)
-    if torch.is_grad_enabled() and _generators.moved_since(before):
+    if _generators.moved_since(before):
         mattered(_NAME, "a checkpoint would have drawn new random numbers in the backward")
     return result
 

@@ -1,5 +1,6 @@
 """Wrappers that accept an argument which torch has dropped. `check` reads them to know what is mended."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ def _drop(value: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _own_parameters(original: Function) -> tuple[list[str], list[str]]:
     """A later torch may give an old name or position a meaning of its own."""
     # Dynamo cannot read signatures on every release.
-    return ([], []) if torch.compiler.is_compiling() else named_parameters(original)
+    return ([], []) if torch.compiler.is_compiling() else named_parameters(inspect.signature(original))
 
 
 @dataclass(frozen=True)

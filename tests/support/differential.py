@@ -63,6 +63,10 @@ def _call(function, args, measure):
     return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, values[0]), peak
 
 
+def _forget_graphs():
+    torch.compiler.reset()
+
+
 def _serve(pipe, is_patched, rank, world, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
@@ -208,6 +212,13 @@ class Comparison:
         else:
             event("patched raises where stock is wrong")
             assert any(cause in patched.error for cause in causes), f"no cause is named:\n{patched.error}"
+
+    def check_compiled(self, job, run, reference, **options):
+        """The same for a job that compiles. Its peak is that of a second run, which finds the graphs made."""
+        for workers in (self.stock, self.patched):
+            workers.run(_forget_graphs)
+        for peak in (False, True):
+            self.check(job, run, reference, peak=peak, **options)
 
     def _check_peak(self, job, run, stock, patched):
         """A first run fills caches, and gloo's threads free some buffers early or late, so it tries again."""

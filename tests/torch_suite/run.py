@@ -7,9 +7,10 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
+
+import tomllib
 
 HERE = Path(__file__).parent
 MENDED = tomllib.loads((HERE / "mended.toml").read_text())
