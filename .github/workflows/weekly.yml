@@ -18,10 +18,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [third-party, old-packages]
+        session: [third-party, torch-suite, old-packages]
     runs-on: ubuntu-latest
     timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
+      - if: matrix.session == 'torch-suite'
+        uses: mamba-org/setup-micromamba@v2
       - run: uvx nox --sessions ${{ matrix.session }} -- --delete-env

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node, Proxy
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import _disable_current_modes
 
-from compat._engine.outcomes import mattered
+from compat._engine.outcomes import mattered, unmended
 from compat._engine.versions import torch_matches
 from compat.patches.compiler._gradient_flow import Masks, Tangents, analyse
 from compat.patches.compiler._missing_gradients import has_static_graph, prepare_for_none
@@ -140,8 +140,16 @@ class UnusedOutputs:
 
     def _run(self, missing: Tangents, compiled: Any, args: list[Any], **options: Any) -> Any:
         if any(sources <= missing for sources in self._masked_sources):
-            compiled = self._masked.for_call(args, self._graph_metadata())
-            args.append(self._masked.flags(missing))
+            try:
+                compiled = self._masked.for_call(args, self._graph_metadata())
+            except Exception as error:
+                # Torch's backward differs only by NaN, which no job overlooks, and may well have none.
+                self._masked_sources = []
+                unmended(
+                    _NAME, f"an unused result may make gradients NaN, so detach it. Compiling gave {error!r}"
+                )
+            else:
+                args.append(self._masked.flags(missing))
         return runtime_wrappers.call_func_at_runtime_with_args(compiled, args, **options)
 
     def _graph_metadata(self) -> Any:
