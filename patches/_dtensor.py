@@ -56,9 +56,11 @@ def restore_handlers() -> None:
 
 
 def remove_handler(handler: Handler) -> None:
-    for op in [op for op, ours in _ours.copy().items() if ours is handler]:
+    ops = [op for op, ours in _ours.copy().items() if ours is handler]
+    tables = _tables() if ops else []
+    for op in ops:
         _ours.pop(op, None)
-        for table in _tables():
+        for table in tables:
             if table.get(op) is handler:
                 table.pop(op, None)
 

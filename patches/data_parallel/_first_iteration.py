@@ -57,6 +57,8 @@ class FirstIteration:
             node.register_hook(functools.partial(self._at_parameter, place))
             for place, node in enumerate(nodes)
         ]
+        self._reducer = weakref.ref(ddp.reducer)
+        self._finalizer = weakref.finalize(ddp, self.stop)
         self._outputs = UsableOutputs()
         self.syncs = False
         # By place, the gradients that have come since the last forward, and those that the reducer counted.
@@ -182,7 +184,9 @@ class FirstIteration:
         for hook in self._hooks:
             hook.remove()
         self._hooks, self._unaveraged = [], {}
-        _iterations.pop(self._ddp.reducer, None)
+        self._finalizer.detach()
+        if (reducer := self._reducer()) is not None:
+            _iterations.pop(reducer, None)
 
     def _end(self) -> None:
         if not self._hooks:

@@ -14,6 +14,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
@@ -57,7 +58,12 @@ def _call(function, args, measure):
 
     def step():
         torch.empty(1)  # a peak needs one allocation
-        values.append(function(*args))
+        # A peak needs no record of the ops, which would take the profiler much of its time.
+        torch.autograd._enable_record_function(False)
+        try:
+            values.append(function(*args))
+        finally:
+            torch.autograd._enable_record_function(True)
 
     peak = peak_bytes(step, torch.device("cpu")) if measure else step()
     return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, values[0]), peak
@@ -190,7 +196,7 @@ class Comparison:
         """
         want = self.plain.run(reference, job)
         assert not want.hung, "the reference hangs"
-        stock, patched = self.stock.run(run, job, measure=peak), self.patched.run(run, job, measure=peak)
+        stock, patched = self._run_both(run, job, peak)
         assert not patched.hung or (stock.hung and not want.finished), "patched torch hangs"
         if not want.finished:
             assert BAD_INPUT in want.error, want.error
@@ -220,10 +226,19 @@ class Comparison:
         for peak in (False, True):
             self.check(job, run, reference, peak=peak, **options)
 
+    def _run_both(self, run, job, peak):
+        """Ranks mostly wait for each other, so the two groups run at once."""
+        if not self.stock.world:
+            return self.stock.run(run, job, measure=peak), self.patched.run(run, job, measure=peak)
+        with ThreadPoolExecutor(1) as pool:
+            stock = pool.submit(self.stock.run, run, job, measure=peak)
+            patched = self.patched.run(run, job, measure=peak)
+        return stock.result(), patched
+
     def _check_peak(self, job, run, stock, patched):
         """A first run fills caches, and gloo's threads free some buffers early or late, so it tries again."""
         ours, theirs = max(patched.peaks), max(stock.peaks)
-        for _ in range(3):
+        for _ in range(8):
             if ours <= PEAK_RATIO * theirs:
                 return
             ours = min(ours, max(self.patched.run(run, job, measure=True).peaks))

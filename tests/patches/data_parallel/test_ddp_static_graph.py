@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import types
 
 import pytest
@@ -236,6 +237,20 @@ def a_missed_backward_of_one_of_two_optimizers_raises():
         torch.optim.SGD(model.module.first.parameters()).step()
 
 
+def a_module_outlives_its_wrapper():
+    module = TwoOutputs(nothing, nothing).to(rank_device())
+    model = DistributedDataParallel(module, static_graph=True)
+    model(batch(0, 0))
+    reducer = model.reducer
+    del model
+    gc.collect()
+    reducer._remove_autograd_hooks()
+    module.loss.backward()
+    wanted = module.head.bias.detach() - module.head.bias.grad
+    torch.optim.SGD(module.parameters(), lr=1).step()
+    torch.testing.assert_close(module.head.bias, wanted)
+
+
 def accumulate(counts):
     def backward(model, x, rank):
         for _ in range(counts[rank]):
@@ -280,6 +295,7 @@ failures, test_scenario = as_tests(
         no_sync_with_a_dataclass,
         no_sync_after_an_evaluation,
         compiled,
+        a_module_outlives_its_wrapper,
         an_input_gradient_of_a_dataclass_field,
         an_input_gradient_of_a_plain_output_on_one_rank,
         a_backward_with_inputs,
