@@ -7,7 +7,9 @@ thread says it. That thread turns to the store only while its rank starts no col
 
 import contextlib
 import json
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 _SECONDS_BETWEEN_LOOKS = 1.0
+_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _ALL_CAME, _SOME_ABSENT = b"all", b"some"
 
 # By process group, the number of its first meeting that may still be open.
@@ -36,6 +39,16 @@ def _collectives_started(group: Any) -> list[int]:
         except RuntimeError:  # this backend keeps no count
             counts.append(0)
     return counts
+
+
+def _may_be_in_collective(group: Any) -> bool:
+    """Gloo also counts messages between two ranks, but its collectives keep the main thread waiting."""
+    if "nccl" in dist.get_backend(group) or "gloo" not in dist.get_backend(group):
+        return True
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    calls = {frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") in _COLLECTIVES}
+    return bool(calls) and calls.isdisjoint(("send", "recv"))
 
 
 def _timeout(group: Any) -> Any:
@@ -75,8 +88,8 @@ def _decline(group: Any, store: Any, started: list[int] | None) -> None:
 
 def _answer(reference: Callable[[], Any], store: Any, is_awaited: Callable[[], bool]) -> None:
     main, before = threading.main_thread(), None
-    # The store's host may have exited, and then nobody waits.
-    with contextlib.suppress(RuntimeError):
+    # The store's host may have exited, or the group been destroyed, and then nobody waits.
+    with contextlib.suppress(RuntimeError, ValueError):
         while True:
             main.join(_SECONDS_BETWEEN_LOOKS)
             group = reference()
@@ -84,7 +97,7 @@ def _answer(reference: Callable[[], Any], store: Any, is_awaited: Callable[[], b
                 return
             if not main.is_alive() or group not in distributed_c10d._world.pg_map:
                 break
-            if (started := _collectives_started(group)) == before:
+            if (started := _collectives_started(group)) == before and _may_be_in_collective(group):
                 _decline(group, store, started)
             before, group = started, None
         if group is not None and is_awaited():

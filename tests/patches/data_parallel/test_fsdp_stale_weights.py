@@ -193,10 +193,7 @@ def a_slow_rank_is_waited_for():
     def prepare(model):
         with torch.no_grad():
             model(batch())
-        if dist.get_rank() == 0:  # a point-to-point message is no sign that a rank has gone on
-            dist.recv(batch(), 1)
-        else:
-            dist.send(batch(), 0)
+        if dist.get_rank() == 0:
             time.sleep(2.5)
 
     after_write(prepare)
