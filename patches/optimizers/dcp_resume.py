@@ -5,9 +5,9 @@ none if any `.grad` exists, and otherwise one for each trainable parameter. So a
 resume loses all of it, a parameter that was frozen since loses its own, and one that never had a gradient
 raises.
 
-We make the entries despite gradients, and then let the checkpoint say which parameters have state. When
-saving, we add starting values for trainable parameters that have none, so that stock torch can load the
-result.
+A read takes no step for this. A load gets the entries that torch left out, if the checkpoint has them.
+A save gets starting values for trainable parameters that have none, so that stock torch can load it too. A
+checkpoint that lacks an entry may have lost it, so it is still refused, except under `strict=False`.
 """
 
 from collections.abc import Callable
@@ -20,31 +20,49 @@ from compat._engine.declaration import Patch, Probe, Wrap
 _PACKAGE = "torch.distributed.checkpoint"
 
 
-def _init_despite_gradients(original: Callable[..., None], optim: Any) -> None:
-    from compat.patches.optimizers._optimizer_entries import init_despite_gradients
-
-    init_despite_gradients(optim, original)
-
-
 def _get_complete_state(original: Callable[..., Any], model: Any, optimizers: Any, info: Any) -> Any:
-    from compat.patches.optimizers._checkpoint_template import remember_parameters
-    from compat.patches.optimizers._optimizer_entries import starting_entries
+    from compat.patches.optimizers._readings import read_complete_state
 
-    if not info.handle_optim or info.fsdp_modules:  # FSDP1 has state dicts of its own
+    if not info.handle_optim:
         return original(model, optimizers, info)
-    remember_parameters(optimizers, info)
-    with starting_entries(optimizers):
-        return original(model, optimizers, info)
+    return read_complete_state(lambda: original(model, optimizers, info), optimizers, info)
 
 
-def _fit_to_checkpoint(
-    original: Callable[..., None], self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
-) -> None:
+def _load(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    from compat.patches.optimizers._checkpoint_template import loading
+
+    with loading(state_dict):
+        return original(state_dict, *args, **kwargs)
+
+
+def _fit_to_checkpoint(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     from compat.patches.optimizers._checkpoint_template import fit_to_checkpoint
 
-    if metadata is not None and self.flatten_state_dict:
-        fit_to_checkpoint(state_dict, metadata.state_dict_metadata, may_drop=not self.allow_partial_load)
-    original(self, state_dict, metadata, *args, **kwargs)
+    given = dict(zip(("state_dict", "metadata"), args, strict=False), **kwargs)
+    if given.get("metadata") is not None and self.flatten_state_dict:
+        fit_to_checkpoint(given["state_dict"], given["metadata"], self)
+    original(self, *args, **kwargs)
+
+
+def _name_the_way_out(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    from compat.patches.optimizers._lost_state import START_AFRESH, is_about_optimizer_state
+
+    try:
+        return original(state_dict, *args, **kwargs)
+    except RuntimeError as error:
+        if is_about_optimizer_state(str(error), state_dict):
+            error.args = (f"{error} {START_AFRESH}",)
+        raise
+
+
+def _set_on_every_rank(
+    original: Callable[..., None], model: Any, optimizers: Any, state_dict: Any, info: Any
+) -> None:
+    from compat.patches.optimizers._saved_entries import outline_from_rank0
+
+    if info.handle_optim and info.broadcast_from_rank0 and not info.fsdp_modules:
+        state_dict = outline_from_rank0(state_dict)
+    original(model, optimizers, state_dict, info)
 
 
 def _split(original: Callable[..., Any], model: Any, optim: Any, optim_state_dict: Any, info: Any) -> Any:
@@ -84,11 +102,14 @@ PATCH = Patch(
     range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/140898",
     edits=(
-        Wrap(f"{_PACKAGE}.state_dict:_init_optim_state", _init_despite_gradients, in_place=True),
         Wrap(f"{_PACKAGE}.state_dict:_get_optim_state_dict", _get_complete_state),
+        Wrap(f"{_PACKAGE}.state_dict:_load_optim_state_dict", _set_on_every_rank),
         Wrap(f"{_PACKAGE}.state_dict:_split_optim_state_dict", _split),
         Wrap(f"{_PACKAGE}.state_dict:_unflatten_optim_state_dict", _unflatten),
         Wrap(f"{_PACKAGE}.default_planner:DefaultLoadPlanner.set_up_planner", _fit_to_checkpoint),
+        Wrap(f"{_PACKAGE}.default_planner:create_default_local_load_plan", _name_the_way_out),
+        # In place, since the package imports it by name.
+        Wrap(f"{_PACKAGE}.state_dict_loader:load", _load, in_place=True),
     ),
     probe=Probe(_probe, [1.0, 0.0]),
 )

@@ -3,8 +3,8 @@
 To have state to return, torch takes a step with zero gradients and a zero rate. The step still counts: Adam's
 bias correction is off by one, weight decay seeps into the moments, and Rprop's step size collapses.
 
-We keep the state, which loading needs, and put it back to its starting values. Where no values equal a fresh
-start, or the optimizer is not torch's, the state is dropped at the first real step unless it was overwritten.
+Loading needs that state, so torch's own optimizers get their starting values, with no step. Any other takes
+the step, and we take it back just before the first real one, unless a checkpoint was loaded in between.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,9 @@ from compat._engine.declaration import Patch, Probe, Wrap
 
 
 def _init_without_a_trace(original: Callable[..., None], optim: Any) -> None:
-    from compat.patches.optimizers._fresh_optimizer import innermost, take_back_step
+    from compat.patches.optimizers._dummy_step import init_without_a_trace
 
-    was_fresh, groups_before = not optim.state, [dict(group) for group in optim.param_groups]
-    original(optim)
-    if was_fresh and optim.state:
-        take_back_step(innermost(optim), groups_before)
+    init_without_a_trace(optim, original)
 
 
 def _probe() -> float:

@@ -1,6 +1,6 @@
 import copy
 import functools
-import logging
+import types
 
 import pytest
 import torch
@@ -149,13 +149,100 @@ def test_a_step_with_a_closure_starts_afresh(fresh):
     assert step(*read) == step(*unread)
 
 
-def test_state_that_cannot_be_compared_is_left_with_a_warning(fresh, caplog):
-    class KeepsAnObject(CountsInItsGroup):
-        def step(self, closure=None):
-            self.state[self.param_groups[0]["params"][0]].setdefault("preconditioner", object())
+def test_a_closure_leaves_an_unused_parameter_in_the_checkpoint(fresh):
+    model, optimizer = fresh(OPTIMIZERS["dampened SGD"])
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.step(lambda: model.weight.sum().backward())
+    assert set(get_optimizer_state_dict(model, optimizer)["state"]) == {"weight", "bias"}
 
-    model, optimizer = fresh(KeepsAnObject)
-    with caplog.at_level(logging.WARNING, "compat"):
-        get_optimizer_state_dict(model, optimizer)
-    assert "fresh KeepsAnObject" in caplog.text
-    assert not optimizer._optimizer_step_pre_hooks
+
+def test_an_unused_parameter_takes_the_rate_of_its_first_update_after_a_resume(fresh):
+    read, resumed, unread = (fresh(optim.Rprop) for _ in range(3))
+    get_optimizer_state_dict(*read)
+    for job in (read, unread):
+        train_weight_alone(*job)
+        job[1].param_groups[0]["lr"] = 0.5
+    resumed[0].load_state_dict(read[0].state_dict())
+    set_optimizer_state_dict(*resumed, copy.deepcopy(get_optimizer_state_dict(*read)))
+    assert train(*resumed) == train(*unread)
+
+
+class CountsOnItself(optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.count, self.helper = 0, types.SimpleNamespace(count=torch.tensor(0))
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        self.helper.count += 1
+        for parameter in self.param_groups[0]["params"]:
+            scale = self.param_groups[0]["lr"] / self.count / self.helper.count
+            parameter -= scale * parameter.grad * torch.rand_like(parameter)
+
+
+class KeepsAnObject(CountsInItsGroup):
+    def step(self, closure=None):
+        super().step()
+        self.state[self.param_groups[0]["params"][0]].setdefault("preconditioner", object())
+
+
+@pytest.mark.parametrize("kind", [CountsOnItself, KeepsAnObject])
+def test_what_lies_outside_the_tensors_is_taken_back_too(kind, fresh):
+    expected = train(*fresh(kind))
+    job = fresh(kind)
+    for _ in range(2):
+        get_optimizer_state_dict(*job)
+    assert train(*job) == expected
+
+
+class KeepsOnlyACount(CountsInItsGroup):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["count"] = count = self.state[parameter].get("count", 0) + 1
+            parameter -= self.param_groups[0]["lr"] * parameter.grad / count
+
+
+def test_one_real_step_is_not_taken_for_the_dummy_step(fresh):
+    trained, resumed = fresh(KeepsOnlyACount), fresh(KeepsOnlyACount)
+    train(*trained, steps=1)
+    resumed[0].load_state_dict(trained[0].state_dict())
+    set_optimizer_state_dict(*resumed, copy.deepcopy(get_optimizer_state_dict(*trained)))
+    assert train(*resumed) == train(*trained)
+
+
+class DecaysAtAnyRate(CountsInItsGroup):
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter *= 0.9
+
+
+def test_weights_that_the_dummy_step_changed_are_refused_unless_they_were_loaded(fresh):
+    model, optimizer = fresh(DecaysAtAnyRate)
+    weights = copy.deepcopy(model.state_dict())
+    get_optimizer_state_dict(model, optimizer)
+    with pytest.raises(RuntimeError, match="that step changed the weights"):
+        train(model, optimizer)
+    model.load_state_dict(weights)
+    optimizer.zero_grad()
+    assert train(model, optimizer) == train(*fresh(DecaysAtAnyRate))
+
+
+def test_a_hook_still_gets_the_step_in_which_it_builds_what_is_loaded(fresh):
+    job, averages = fresh(OPTIMIZERS["Adam"]), {}
+    job[1].register_step_post_hook(
+        lambda *args: averages.setdefault("weight", job[0].weight.detach().clone())
+    )
+    get_optimizer_state_dict(*job)
+    assert set(averages) == {"weight"}
+    assert train(*job) == train(*fresh(OPTIMIZERS["Adam"]))
+
+
+def test_a_resume_leaves_no_step_hook(fresh):
+    trained, resumed = fresh(CountsInItsGroup), fresh(CountsInItsGroup)
+    train(*trained)
+    set_optimizer_state_dict(*resumed, copy.deepcopy(get_optimizer_state_dict(*trained)))
+    assert not resumed[1]._optimizer_step_pre_hooks and not resumed[1]._optimizer_step_post_hooks

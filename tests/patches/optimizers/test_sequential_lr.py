@@ -106,13 +106,32 @@ def test_last_epoch_goes_on_as_the_unbroken_run(patch, rate, milestones):
     assert compat.status()["sequential_lr_resume"].mattered
 
 
-def test_phases_with_their_own_last_epoch_are_left_with_a_warning(patch, caplog):
+@pytest.mark.parametrize("done", [2, 4, 7])
+def test_phases_may_have_the_last_epoch_too(patch, done):
+    def build(optimizer, last_epoch):
+        own = [
+            schedules.ExponentialLR(optimizer, 0.5, last_epoch=last_epoch),
+            schedules.CosineAnnealingWarmRestarts(optimizer, 2, T_mult=2, last_epoch=last_epoch),
+        ]
+        return schedules.SequentialLR(optimizer, own, [4], last_epoch=last_epoch)
+
+    unbroken = build(sgd(), -1)
+    expected = rates(unbroken, 12)[done:]
+    patch()
+    assert torch.equal(rates(build(unbroken.optimizer, done - 1), 12 - done), expected)
+
+
+class NotTorchs(schedules.ExponentialLR):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "own_epoch"), [(NotTorchs, 3), (schedules.ExponentialLR, 1)])
+def test_a_phase_that_we_cannot_place_stays_as_in_stock(patch, kind, own_epoch):
     def resumed():
         optimizer = sequence().optimizer
-        own = [schedules.ExponentialLR(optimizer, factor, last_epoch=3) for factor in (0.5, 0.9)]
+        own = [kind(optimizer, factor, last_epoch=own_epoch) for factor in (0.5, 0.9)]
         return schedules.SequentialLR(optimizer, own, [6], last_epoch=3)
 
     stock = rates(resumed())
     patch()
     assert torch.equal(rates(resumed()), stock)
-    assert "Give last_epoch to SequentialLR alone" in caplog.text
