@@ -3,10 +3,12 @@
 In eager code a wait passes its gradient on, so we make the traced one do the same.
 
 `all_reduce` and the other plain collectives cut the graph in both. A job may rely on that, and a backward for
-them would be a new collective that every rank must join. So we leave them, and warn when a gradient gets
-there.
+them would be a new collective that every rank must join. So we leave them, warn when a gradient gets
+there, and raise if an optimizer then has no gradient at all.
 """
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +40,10 @@ def _pass_gradient(original: Callable[..., Any], tensor: Any) -> Any:
     return original(tensor)
 
 
-def _report_lost_gradient(gradient: Any) -> None:
+def _report_lost_gradient(node: Any, gradient: Any) -> None:
+    from compat.patches.dtensor._lost_gradients import note_lost_gradient
+
+    note_lost_gradient(node)
     unmended(
         "collective_gradients",
         "a gradient reached the result of a functional collective, and goes no further on this torch. "
@@ -52,8 +57,13 @@ def _watch_for_gradient(original: Callable[..., Any], self: Any) -> Any:
     if _is_traced():
         return torch.ops._c10d_functional.wait_tensor(self)  # as in stock, where the graph ends here
     result = original(self)
-    result.register_hook(_report_lost_gradient)
+    result.register_hook(functools.partial(_report_lost_gradient, self.grad_fn))
     return result
+
+
+def _stop_watching() -> None:
+    if helper := sys.modules.get("compat.patches.dtensor._lost_gradients"):
+        helper.forget()
 
 
 def _probe() -> list[Any]:
@@ -79,6 +89,7 @@ PATCH = Patch(
         Wrap(f"{_MODULE}:wait_tensor", _pass_gradient, in_place=True),
         Wrap(f"{_MODULE}:_maybe_wrap_tensor", _watch_for_gradient, in_place=True),
     ),
+    on_revert=_stop_watching,
     probe=Probe(_probe, [[3.0], "passed or reported"], ranks=1),
     changes_compiled_code=True,
 )

@@ -1,8 +1,8 @@
 """`clip_grad_norm_(...).item()` on sharded gradients gives this rank's norm, so logged norms are too small.
 
-The total norm comes back as a DTensor that is still to be reduced, and `item()` reads the local part. We
-reduce it before it is returned, as torch does from 2.10. `item()` itself stays local: as a collective it
-would hang code that calls it on one rank only.
+The total norm comes back as a DTensor that is still to be reduced, and `item()` reads the local part.
+Clipping reduces a copy of it, so every rank is there: we reduce the norm itself instead.
+`get_total_norm` and `item()` stay local: as collectives they would hang code that calls them on one rank.
 """
 
 from collections.abc import Callable
@@ -13,13 +13,37 @@ import torch
 from compat._engine.declaration import Patch, Probe, Wrap
 
 
-def _reduce_total(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    total = original(*args, **kwargs)
-    if not hasattr(total, "placements"):
-        return total
+def _whole(norm: Any) -> Any:
+    if not hasattr(norm, "placements"):
+        return norm
     from torch.distributed.tensor import Replicate
 
-    return total.redistribute(placements=[Replicate()] * total.device_mesh.ndim)
+    return norm.redistribute(placements=[Replicate()] * norm.device_mesh.ndim)
+
+
+def _clip_by_whole_norm(
+    original: Callable[..., None],
+    parameters: Any,
+    max_norm: float,
+    total_norm: Any,
+    foreach: bool | None = None,
+) -> None:
+    if not hasattr(total_norm, "placements") or total_norm.requires_grad:
+        return original(parameters, max_norm, total_norm, foreach)
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if all(parameter.grad is None for parameter in parameters):  # torch then reduces nothing
+        return original(parameters, max_norm, total_norm, foreach)
+    whole = _whole(total_norm)
+    original(parameters, max_norm, whole, foreach)
+    if not torch.compiler.is_compiling():
+        # The caller holds this tensor, and will log it.
+        total_norm._local_tensor, total_norm._spec = whole._local_tensor, whole._spec
+
+
+def _return_whole_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A trace cannot change the norm in place."""
+    norm = original(*args, **kwargs)
+    return _whole(norm) if torch.compiler.is_compiling() else norm
 
 
 def _probe() -> float:
@@ -38,7 +62,10 @@ PATCH = Patch(
     summary="clip_grad_norm_(...).item() on sharded gradients gives one rank's norm",
     range=">=2.6,<2.10",
     upstream="https://github.com/radixark/miles_diffusion/pull/35",
-    # In place, since `torch.nn.utils.get_total_norm` is another name for it.
-    edits=(Wrap("torch.nn.utils.clip_grad:_get_total_norm", _reduce_total, in_place=True),),
+    # In place, since `torch.nn.utils` has its own names for them.
+    edits=(
+        Wrap("torch.nn.utils.clip_grad:_clip_grads_with_norm_", _clip_by_whole_norm, in_place=True),
+        Wrap("torch.nn.utils.clip_grad:clip_grad_norm_", _return_whole_norm, in_place=True),
+    ),
     probe=Probe(_probe, 5.0, ranks=2),
 )

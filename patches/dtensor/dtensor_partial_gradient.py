@@ -1,8 +1,8 @@
 """The gradient through `to_local()` of a `Partial` DTensor is world-size times too large.
 
 Torch takes each rank's gradient for a part of a sum, but every term of a sum has the whole gradient. Where it
-comes straight from `from_local`, we know that each rank holds all of it, and say so. Elsewhere a job may
-really have parts, so we leave the gradient and warn. From 2.11 torch always takes it for whole.
+comes from `from_local` through plain ops, we know that each rank holds all of it, and say so. Elsewhere a job
+may really have parts, so we leave the gradient and warn. From 2.11 torch always takes it for whole.
 """
 
 from collections.abc import Callable
@@ -14,19 +14,25 @@ from compat._engine.declaration import Patch, Probe, Wrap
 from compat._engine.outcomes import mattered, unmended
 
 _API = "torch.distributed.tensor._api"
-_WHOLE = "_compat_whole_on"
 
 
 def _summed_axes(placements: Any) -> list[int]:
     return [axis for axis, p in enumerate(placements) if p.is_partial() and p.reduce_op == "sum"]
 
 
+def _sums_its_gradient(node: Any) -> bool:
+    spec = getattr(node, "dtensor_spec", None)
+    return spec is not None and not node.grad_placements and bool(_summed_axes(spec.placements))
+
+
 def _mark_whole(original: Callable[..., Any], ctx: Any, grad_output: Any) -> Any:
     results = original(ctx, grad_output)
     axes = _summed_axes(ctx.previous_placement)
     if axes and not any(grad_output.placements[axis].is_partial() for axis in axes):
-        # By the version we see if autograd has since added another gradient in place.
-        setattr(results[0], _WHOLE, (ctx.previous_device_mesh, axes, results[0]._version))
+        from compat.patches.dtensor._whole_gradients import mark_on_its_way
+
+        for node, _ in getattr(ctx, "next_functions", ()):
+            mark_on_its_way(results[0], (ctx.previous_device_mesh, axes), node, _sums_its_gradient)
     return results
 
 
@@ -35,7 +41,9 @@ def _place_whole(original: Callable[..., Any], ctx: Any, grad_output: Any) -> An
     axes = [] if ctx.grad_placements else _summed_axes(spec.placements)
     if all(spec.mesh.size(axis) == 1 for axis in axes):
         return original(ctx, grad_output)
-    if getattr(grad_output, _WHOLE, None) != (spec.mesh, axes, grad_output._version):
+    from compat.patches.dtensor._whole_gradients import is_whole
+
+    if not is_whole(grad_output, (spec.mesh, axes)):
         unmended(
             "dtensor_partial_gradient",
             "the gradient of to_local() on a Partial DTensor is summed over the ranks. If each rank holds "

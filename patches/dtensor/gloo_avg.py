@@ -25,6 +25,8 @@ def _is_ignored(group: Any, args: tuple[Any, ...]) -> bool:
     dist = torch.distributed
     if len(args) != 3 or not isinstance(args[2], dist.ReduceScatterOptions):
         return False
+    if not isinstance(args[0], torch.Tensor) and not args[0]:
+        return False
     output = args[0] if isinstance(args[0], torch.Tensor) else args[0][0]
     is_sum = args[2].reduceOp == dist.ReduceOp.SUM
     return not is_sum and runs_on_gloo(group, output.device.type)

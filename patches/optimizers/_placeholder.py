@@ -16,11 +16,14 @@ def _stamp(entry: Any) -> list[Any]:
     return [id(entry), *(map(id, entry.values()) if isinstance(entry, dict) else ()), versions(entry)]
 
 
+def _tensors(summary: list[Any]) -> list[TensorSummary]:
+    return [part for part in summary if isinstance(part, TensorSummary)]
+
+
 def _follows_gradients(parameter: Any, summary: list[Any]) -> bool:
     """Counts and copies of the weights are the same after one real step as after the dummy step."""
     own = summarize(parameter) if isinstance(parameter, torch.Tensor) else []
-    tensors = [part for part in summary if isinstance(part, TensorSummary) and part not in own]
-    return any(part.size > 1 or part.is_zero for part in tensors)
+    return any(part.size > 1 or part.is_zero for part in _tensors(summary) if part not in own)
 
 
 class Placeholder:
@@ -67,6 +70,12 @@ class Placeholder:
 
     def after_load(self, optimizer: Any) -> None:
         self.was_loaded = True
+        is_overridden = type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
+        if is_overridden and all(
+            _tensors(summarize(optimizer.state.get(owner))) == _tensors(summary)
+            for owner, summary in self.summaries.items()
+        ):
+            return  # the subclass may yet put right what torch's method garbled, such as strings
         self._keep_what_is_untouched(optimizer)
         if self.is_spent:
             self.remove()

@@ -45,9 +45,11 @@ def starting_entry(optimizer: Any, group: dict[str, Any], parameter: torch.Tenso
     stand_in.grad = parameter.detach()  # only its layout is read
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), state=collections.defaultdict(dict))
-    # Its other arguments are lists for it to fill, and in some releases one of the group's settings.
+    # Its other arguments are lists for it to fill, and in torch 2.6 one setting of AdamW.
     _, *names = inspect.signature(twin._init_group).parameters
-    twin._init_group({**group, "params": [stand_in]}, *(group.get(name, []) for name in names))
+    twin._init_group(
+        {**group, "params": [stand_in]}, *(group[name] if name == "amsgrad" else [] for name in names)
+    )
     return dict(twin.state[stand_in])
 
 

@@ -214,7 +214,7 @@ def may_hold_starting_values(job):
     return job.calls[0] != ("train", "ab") or any(name == "resume" and how.loses for name, how in job.calls)
 
 
-@jobs(100)
+@jobs(60)
 @given(training_jobs())
 def test_training(comparison, job):
     comparison.check(

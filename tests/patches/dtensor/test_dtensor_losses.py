@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
@@ -180,12 +181,26 @@ def partial_round_trip():
     assert ("would have" in outcome("dtensor_partial_gradient")) == BEFORE_2_11
 
 
-def partial_with_a_gradient_of_unknown_origin():
-    doubled = functools.partial(through_local, between=lambda local: 2 * local)
-    compare(functools.partial(doubled, grad_placements=[Replicate()]), (logits(4), Shard(0)))
-    assert not outcome("dtensor_partial_gradient")
-    sharded_result(doubled, (logits(4), Shard(0)))
+def partial_through_plain_ops():
+    doubled = functools.partial(through_local, between=lambda local: (2 * local).double()[None].float()[0])
+    compare(doubled, (logits(4), Shard(0)))
+    compare(doubled, (logits(4), Shard(0)), wrap=compiled)
+    assert "not mended" not in outcome("dtensor_partial_gradient")
+
+
+def partial_with_a_gradient_that_the_job_scales_itself():
+    def halve_gradient(local):
+        if BEFORE_2_11 and not local.grad_fn.name().startswith("Sum"):
+            local.register_hook(lambda gradient: gradient / 2)
+        return 3 * local
+
+    compare(functools.partial(through_local, between=halve_gradient), (logits(4), Shard(0)))
     assert ("pass grad_placements" in outcome("dtensor_partial_gradient")) == BEFORE_2_11
+
+
+def partial_with_its_own_gradient_placements():
+    compare(functools.partial(through_local, grad_placements=[Replicate()]), (logits(4), Shard(0)))
+    assert not outcome("dtensor_partial_gradient")
 
 
 def a_compiled_wait_passes_its_gradient():
@@ -206,6 +221,31 @@ def a_gradient_that_ends_at_a_collective_is_reported():
     assert not outcome("collective_gradients")  # so far it is only logged
     total.sum().backward()
     assert "goes no further" in outcome("collective_gradients") if BEFORE_2_11 else x.grad.tolist() == [7, 7]
+
+
+def an_optimizer_that_a_collective_left_without_gradients_raises():
+    compat.revert("collective_gradients")
+    compat.apply("collective_gradients")
+    x = logits(2)
+    collectives.all_reduce(3 * x, "sum", dist.group.WORLD).sum().backward()
+    if BEFORE_2_11:
+        with pytest.raises(RuntimeError, match="the backward ended at a functional collective"):
+            torch.optim.SGD([x]).step()
+    else:
+        assert x.grad.tolist() == [6, 6]
+
+
+def a_collective_may_stop_a_gradient_on_purpose():
+    compat.revert("collective_gradients")
+    compat.apply("collective_gradients")
+    student, teacher = logits(2), logits(2)
+    optimizer, before = torch.optim.SGD([student, teacher], lr=1.0), student.detach().clone()
+    target = collectives.all_reduce(3 * teacher, "sum", dist.group.WORLD)
+    (student * target).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    optimizer.step()  # as when a job skips a batch
+    torch.testing.assert_close(student, before - target)
 
 
 def all_reduce_averages():
@@ -233,9 +273,13 @@ failures, test_scenario = as_tests(
         distillation,
         log_probabilities_with_other_uses,
         partial_round_trip,
-        partial_with_a_gradient_of_unknown_origin,
+        partial_through_plain_ops,
+        partial_with_a_gradient_that_the_job_scales_itself,
+        partial_with_its_own_gradient_placements,
         a_compiled_wait_passes_its_gradient,
         a_gradient_that_ends_at_a_collective_is_reported,
+        an_optimizer_that_a_collective_left_without_gradients_raises,
+        a_collective_may_stop_a_gradient_on_purpose,
         all_reduce_averages,
     ]
 )

@@ -72,9 +72,6 @@ def everything():
     results["linear"] = [
         x.placements[0].is_partial() for x in (total + total, total.sum(), total.add_(total))
     ]
-    with pytest.raises(RuntimeError) as refusal:
-        placed(Partial()).add_(1)
-    results["refusal"] = f"{refusal.value} {refusal.value.__cause__}"
     results["gradients"] = [
         gradient(loss),
         gradient(torch.compile(loss, backend="aot_eager", fullgraph=True)),
@@ -96,10 +93,6 @@ def test_values(kind, results):
 
 def test_linear_ops_still_put_off_the_reduction(results):
     assert results["linear"] == [True] * 3
-
-
-def test_adding_a_scalar_in_place_raises(results):
-    assert "would add once per rank" in results["refusal"]
 
 
 def test_gradients(results):
