@@ -1,6 +1,8 @@
 """The weights that FSDP2 keeps gathered: whether they are stale, and which backward still needs them."""
 
+import itertools
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,10 +40,11 @@ class _Forward:
     """One call of the outermost sharded module. Its outputs' autograd nodes keep it alive."""
 
     weights: dict[Any, _Gathered] = field(default_factory=dict)
-    has_met: set[Any] = field(default_factory=set)
 
 
 _gathered: "weakref.WeakKeyDictionary[Any, _Gathered]" = weakref.WeakKeyDictionary()
+# These number the groups of each process group, alike on all its ranks, which gather in the same order.
+_counters: "weakref.WeakKeyDictionary[Any, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 def _name(group: Any) -> str:
@@ -62,6 +65,8 @@ def _is_any_stale() -> bool:
 def watch(group: Any) -> None:
     if group not in _gathered and (not group.is_sharded or group._all_gather_result is not None):
         _gathered[group] = _Gathered(ShardWatch([p.sharded_param for p in group.fsdp_params]))
+        if not hasattr(group, "_compat_number") and (peers := _peers(group)) is not None:
+            group._compat_number = next(_counters.setdefault(peers, itertools.count()))
 
 
 def watch_after_unshard(group: Any) -> None:
@@ -172,19 +177,14 @@ def drop_if_stale(group: Any) -> None:
 
 
 def _meet_peers(group: Any) -> None:
-    is_forward = group._training_state.name == "FORWARD"
-    forward = getattr(group.comm_ctx, "_compat_forward", None) if is_forward else None
-    has_met = forward.has_met if forward else set()
-    if (peers := _peers(group)) is None or peers in has_met:
-        return
-    if not _meeting.meet(peers):
+    """Each group meets by itself, since ranks that have come from different calls may part again."""
+    if (peers := _peers(group)) is not None and not _meeting.meet(peers, str(group._compat_number)):
         raise RuntimeError(
             f"fsdp_stale_weights: the shards of {_name(group)} were written after "
             "FSDP2 gathered them, and other ranks have not come to gather them again. Make the write and "
             "the next forward on every rank. If only this rank is to run the module, call unshard() on it "
             "on every rank after the write"
         )
-    has_met.add(peers)
 
 
 def begin_backward(context: Any) -> None:

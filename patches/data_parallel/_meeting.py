@@ -56,18 +56,20 @@ def _timeout(group: Any) -> Any:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
-def meet(group: Any) -> bool:
-    """Wait for the other ranks of the group. False, on each rank that came, if some do not."""
+def meet(group: Any, subject: str) -> bool:
+    """Wait for the other ranks. False, on each that came, if some do not, or come for another subject."""
     store, number = _store(group), _next_meeting.get(group, 0)
     while store.check([f"outcome/{number}"]):  # this rank was absent from it
         number += 1
     _next_meeting[group] = number + 1
-    outcome, arrivals = f"outcome/{number}", store.add(f"arrivals/{number}", 1)
+    outcome = f"outcome/{number}"
+    if store.compare_set(f"subject/{number}", "", subject) != subject.encode():
+        store.compare_set(outcome, "", _SOME_ABSENT)
+    arrivals = store.add(f"arrivals/{number}", 1)
     if arrivals == group.size():
         store.compare_set(outcome, "", _ALL_CAME)
-        if number:
-            store.delete_key(f"arrivals/{number - 1}")
-            store.delete_key(f"outcome/{number - 1}")
+        for key in ("subject", "arrivals", "outcome") if number else ():
+            store.delete_key(f"{key}/{number - 1}")
     elif arrivals == 1:
         store.set("open", json.dumps([number, _collectives_started(group)]))
         if store.check(["exited"]):

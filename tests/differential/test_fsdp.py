@@ -231,7 +231,7 @@ def fsdp_jobs(draw):
         "accumulate": training,
         "step": (),
         "evaluate": (st.booleans(), depth),
-        "sample_on_one_rank": (st.sampled_from(["", "", "foreach"]),),
+        "sample_on_one_rank": (st.sampled_from(["foreach", ""]),),
         "write": (writes,),
         "write_before_backward": (writes,),
         "freeze": (st.sampled_from(["blocks.0", "blocks.1.a"]), st.booleans()),
@@ -240,7 +240,8 @@ def fsdp_jobs(draw):
         "reload": (),
     }
     calls = {name: st.tuples(st.just(name), *each) for name, each in arguments.items()}
-    names = draw(st.lists(st.sampled_from([*calls, "train", "train", "evaluate"]), min_size=1, max_size=3))
+    frequent = ["train", "train", "evaluate", "write", "sample_on_one_rank"]
+    names = draw(st.lists(st.sampled_from([*frequent, *calls]), min_size=1, max_size=3))
     return Job(
         mesh,
         depth=draw(st.sampled_from([2, 2, 2, 4])),

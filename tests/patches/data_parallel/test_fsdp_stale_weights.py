@@ -189,6 +189,17 @@ def a_write_to_one_ranks_shards_raises_there():
     dist.barrier()
 
 
+@torch.no_grad()
+def ranks_that_come_for_different_models_raise():
+    pair = [models()[1] for _ in range(2)]
+    for model in pair:
+        shards = list(model.parameters())
+        model(batch())
+        halve(shards)
+    with pytest.raises(RuntimeError, match="other ranks have not come"):
+        pair[dist.get_rank()](batch())
+
+
 def a_slow_rank_is_waited_for():
     def prepare(model):
         with torch.no_grad():
@@ -259,6 +270,7 @@ failures, test_scenario = as_tests(
         a_write_between_forward_and_backward,
         one_rank_that_samples_after_a_write_raises,
         a_write_to_one_ranks_shards_raises_there,
+        ranks_that_come_for_different_models_raise,
         a_slow_rank_is_waited_for,
         a_write_to_the_gathered_copies_is_kept,
         a_write_after_unshard_is_dropped_as_torch_documents,
