@@ -133,5 +133,7 @@ def dual_pipe_v_divides_every_stage():
 SCENARIOS = [steps_add_up, zeroed_gradients_are_no_outcome, a_split_backward_is_divided]
 if compat.torch_matches(">=2.9"):
     SCENARIOS += [an_evaluation_leaves_gradients_alone, an_evaluation_leaves_sharded_gradients_alone]
-    SCENARIOS += [a_refused_step_leaves_gradients_alone, dual_pipe_v_divides_every_stage]
+    SCENARIOS += [a_refused_step_leaves_gradients_alone]
+if compat.torch_matches("==2.9.*"):  # it is new there, and later releases divide by themselves
+    SCENARIOS += [dual_pipe_v_divides_every_stage]
 failures, test_scenario = as_tests(SCENARIOS)
