@@ -160,12 +160,14 @@ losses = st.builds(
     where=st.sampled_from(["rows", "columns", "whole"]),
     ignored=st.frozensets(st.integers(0, 3), max_size=3),
     distills=st.booleans(),
-    max_norm=st.sampled_from([0.01, 100.0]),
+    max_norm=st.sampled_from([0.01, 0.1, 100.0]),
 )
 
 
 def run_loss(job, place=spread):
-    logits = torch.nn.Parameter(place(values(4, seed=0), job.where))
+    # The rows' losses lie far apart, so that a mean of the ranks' means is never nearly right.
+    scales = torch.tensor([[1.0], [3.0], [7.0], [19.0]])
+    logits = torch.nn.Parameter(place(scales * values(4, seed=0), job.where))
     targets = torch.tensor([-100 if row in job.ignored else row * 80 for row in range(4)])
     targets = place(targets, "rows" if job.where == "rows" else "whole")
     with loss_parallel() if job.where == "columns" and place is spread else torch.enable_grad():

@@ -3,7 +3,7 @@
 import copy
 import functools
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -225,6 +225,13 @@ def test_training(comparison, job):
         causes=["strict=False"],
         peak=not may_hold_starting_values(job),
     )
+
+
+@jobs(15)
+@given(st.sampled_from(list(KINDS)), st.booleans(), resumes)
+def test_checkpoints_that_lost_state(comparison, kind, flatten, resume):
+    job = Job(kind, torch.float32, flatten, (("train", "ab"), ("resume", replace(resume, loses="b"))))
+    comparison.check(job, interrupted, unbroken, tolerance=0, causes=["strict=False"], peak=False)
 
 
 PHASES = {
