@@ -30,7 +30,8 @@ def run_pytest(folder, file, arguments, *, patched):
         options = ["--noconftest", "-pno:cacheprovider", "--timeout=300", f"--junitxml={report}"]
         command = [sys.executable, "-P", "-m", "pytest", f"--rootdir={folder}", *options, *arguments]
         finished = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
-        if not report.exists() or finished.returncode not in (0, 1):
+        # With 5, the file has tests for a GPU only.
+        if not report.exists() or finished.returncode not in (0, 1, 5):
             sys.exit(f"pytest could not run {file}:\n{finished.stdout[-2000:]}{finished.stderr[-2000:]}")
         cases = ElementTree.parse(report).iter("testcase")
     return {
