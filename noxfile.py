@@ -150,6 +150,7 @@ def next_torch(session: nox.Session) -> None:
 def third_party(session: nox.Session, minor: str) -> None:
     """Run torch's OpInfo samples and transformers' training tests, with and without the patches."""
     extras = ["pip", "expecttest", "parameterized", *GROUPS["test"], *GROUPS["integration"]]
+    extras += GROUPS["optimizers"]
     with environment(session, f"torch=={TORCH[minor]}", *extras) as arguments:
         (transformers,) = (name for name in GROUPS["integration"] if name.startswith("transformers"))
         folder = Path(session.create_tmp())

@@ -157,8 +157,8 @@ PATCH = Patch(
     summary="A pipeline step shrinks the gradients that earlier steps have accumulated",
     range=">=2.7",
     edits=(
-        Wrap(f"{_PACKAGE}.schedules:PipelineScheduleSingle.step", _step),
-        Wrap(f"{_PACKAGE}.schedules:PipelineScheduleMulti.step", _step),
+        Wrap(f"{_PACKAGE}.schedules:PipelineScheduleSingle.step", _step, same_parameters=True),
+        Wrap(f"{_PACKAGE}.schedules:PipelineScheduleMulti.step", _step, same_parameters=True),
         Wrap(f"{_PACKAGE}.stage:_PipelineStageBase.scale_grads", _divide),
         Wrap(
             f"{_PACKAGE}.schedules:_PipelineSchedule._initialize_pp_stages",
