@@ -126,7 +126,7 @@ PATCH = Patch(
         Wrap(f"{_STATE}._pre_backward", _begin_backward, in_place=True),
         Wrap(f"{_GROUP}.wait_for_unshard", _restore_for_backward),
         Wrap(f"{_GROUP}._to_sharded", _stop_watching),
-        Wrap("torch.optim.optimizer:Optimizer.add_param_group", _guard_optimizer),
+        Wrap("torch.optim.optimizer:Optimizer.add_param_group", _guard_optimizer, same_parameters=True),
     ),
     on_revert=_stop,
     probe=Probe(_probe, [1.0, 1.0], ranks=1),

@@ -106,8 +106,16 @@ PATCH = Patch(
         Wrap(f"{_PACKAGE}.state_dict:_load_optim_state_dict", _set_on_every_rank),
         Wrap(f"{_PACKAGE}.state_dict:_split_optim_state_dict", _split),
         Wrap(f"{_PACKAGE}.state_dict:_unflatten_optim_state_dict", _unflatten),
-        Wrap(f"{_PACKAGE}.default_planner:DefaultLoadPlanner.set_up_planner", _fit_to_checkpoint),
-        Wrap(f"{_PACKAGE}.default_planner:create_default_local_load_plan", _name_the_way_out),
+        Wrap(
+            f"{_PACKAGE}.default_planner:DefaultLoadPlanner.set_up_planner",
+            _fit_to_checkpoint,
+            same_parameters=True,
+        ),
+        Wrap(
+            f"{_PACKAGE}.default_planner:create_default_local_load_plan",
+            _name_the_way_out,
+            same_parameters=True,
+        ),
         # In place, since the package imports it by name.
         Wrap(f"{_PACKAGE}.state_dict_loader:load", _load, in_place=True),
     ),

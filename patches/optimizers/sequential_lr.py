@@ -83,8 +83,8 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/162359",
     edits=(
         Wrap(f"{_CLASS}.__init__", _remember_rates, range="<2.10"),
-        Wrap(f"{_CLASS}.recursive_undo", _separate_rates, range="<2.10"),
-        Wrap(f"{_CLASS}.__init__", _skip_empty_phases),
+        Wrap(f"{_CLASS}.recursive_undo", _separate_rates, same_parameters=True, range="<2.10"),
+        Wrap(f"{_CLASS}.__init__", _skip_empty_phases, same_parameters=True),
     ),
     probe=Probe(_probe, [[0.1, 1.0, 0.5], [1.0, 0.5, 0.25]]),
 )

@@ -90,6 +90,6 @@ PATCH = Patch(
     summary="SequentialLR(last_epoch=N) starts its phases again instead of going on",
     range=">=2.6",
     upstream="https://github.com/pytorch/pytorch/issues/162591",
-    edits=(Wrap("torch.optim.lr_scheduler:SequentialLR.__init__", _replay),),
+    edits=(Wrap("torch.optim.lr_scheduler:SequentialLR.__init__", _replay, same_parameters=True),),
     probe=Probe(_probe, 0.25),
 )

@@ -128,9 +128,12 @@ def look(job):
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_public_name_looks_as_on_stock_torch(view, comparison):
     """There are few enough names to try them all. Stock torch itself lacks some views of some."""
+    changed = {}
     for target in PUBLIC:
         stock, patched = (side.run(look, (target, view)) for side in (comparison.stock, comparison.patched))
-        assert not stock.finished or patched.values == stock.values, f"{target}\n{patched.error}"
+        if stock.finished and patched.values != stock.values:
+            changed[target] = patched.error or patched.values, stock.values
+    assert changed == {}
 
 
 SETTINGS = {
