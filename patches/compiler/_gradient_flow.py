@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -54,16 +54,36 @@ class Masks:
         return list(dict.fromkeys([*self.values.values(), *inside]))
 
 
-def analyse(graph: Graph) -> tuple[list[Tangents | None], Masks]:
-    """For each output, the tangents without which it is nothing, if there are such. And the masks."""
+class Analysis(NamedTuple):
+    # For each output, the tangents without which it is nothing, if there are such.
+    output_sources: list[Tangents | None]
+    # For each input, the tangents without which its value does not matter, if there are such.
+    input_readers: list[Tangents | None]
+    masks: Masks
+
+
+def analyse(graph: Graph) -> Analysis:
     inputs = [node for node in graph.nodes if read.is_tangent(node) and "token" not in node.name]
-    given = {node: Flow(frozenset([number]), vanishes=True) for number, node in enumerate(inputs)}
-    outputs, masks = _follow(graph, given, frozenset(range(len(inputs))))
-    return [flow.sources if flow.sources and flow.vanishes else None for flow in outputs], masks
+    flows = {node: Flow(frozenset([number]), vanishes=True) for number, node in enumerate(inputs)}
+    outputs, masks = _follow(graph, flows, frozenset(range(len(inputs))))
+    sources = [flow.sources if flow.sources and flow.vanishes else None for flow in outputs]
+    return Analysis(sources, _input_readers(graph, flows), masks)
 
 
-def _follow(graph: Graph, given: dict[Node, Flow], everything: Tangents) -> tuple[list[Flow], Masks]:
-    flows, masks = dict(given), Masks()
+def _input_readers(graph: Graph, flows: dict[Node, Flow]) -> list[Tangents | None]:
+    readers: dict[Node, Tangents | None] = {}
+    for node in reversed(graph.nodes):
+        if flows[node].sources or node.op == "output":
+            readers[node] = flows[node].sources if flows[node].vanishes else None
+        else:
+            known = [each for user in node.users if (each := readers[user]) is not None]
+            readers[node] = frozenset().union(*known) if len(known) == len(node.users) else None
+    return [readers[node] for node in graph.find_nodes(op="placeholder")]
+
+
+def _follow(graph: Graph, flows: dict[Node, Flow], everything: Tangents) -> tuple[list[Flow], Masks]:
+    """`flows` has those of the inputs, and gets the others."""
+    masks = Masks()
     places = {node: place for place, node in enumerate(graph.nodes)}
     loop_outputs: dict[Node, list[Flow]] = {}
     for node in graph.nodes:
@@ -109,6 +129,9 @@ def _flow_of(node: Node, flows: dict[Node, Flow]) -> Flow:
         return Flow(vanishes=True)
     inputs = [flows[source] for source in node.all_input_nodes]
     sources: Tangents = frozenset().union(*(flow.sources for flow in inputs))
+    # A derivative that is always zero, as that of `sign`, still gives eager a gradient.
+    if name == "add" and not all(flow.sources for flow in inputs):
+        return Flow(sources)
     if name in _ADDENDS:
         addends = _leaves(node.args[place] for place in _ADDENDS[name] if place < len(node.args))
         return Flow(sources, all(flows[x].vanishes if isinstance(x, Node) else x == 0 for x in addends))

@@ -33,6 +33,11 @@ def _is_tensor(node: Node) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_meta
 
 
+def _is_dropout(node: Node) -> bool:
+    """One that drops nothing is traced as a copy, but makes none in eager."""
+    return any("dropout" in str(source).lower() for _, source in node.meta.get("source_fn_stack", [])[-1:])
+
+
 def _views(node: Node) -> list[Node]:
     """From this node back to its base, which is left out."""
     return [node, *_views(node.all_input_nodes[0])] if ops.is_view(node) else []
@@ -91,7 +96,7 @@ class Aliasing:
             for base in moved_in[1:] if is_free else moved_in:
                 self._copy(base, bases[base])
                 separated = True
-            for place in bases[moved_in[0]] if is_free else ():
+            for place in bases[moved_in[0]] if is_free and not _is_dropout(moved_in[0]) else ():
                 depth = len(self.views[place].intersection(_views(results[place])))
                 _output(self.graph).meta.setdefault(_FORMER_COPIES, {})[place] = depth
         return separated

@@ -12,10 +12,15 @@ class _Place(int):
 
 
 class _Differentiable(Interpreter):
-    """Dynamo turns gradients off in a backward graph, but a second derivative needs them."""
+    """Dynamo turns gradients off in both graphs, but a second derivative needs them."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return None if target is torch._C._set_grad_enabled else super().call_function(target, args, kwargs)
+
+
+def _with_derivative(value: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
+    """The value stays, as the twin may have drawn other random numbers."""
+    return value + (twin - twin.detach()).nan_to_num() if value.is_floating_point() else value
 
 
 def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequence[Any], options: Any) -> Any:
@@ -24,6 +29,9 @@ def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequenc
     # For each value that the backward takes: its place among the inputs and outputs, or the value itself.
     places: list[Any] = []
     result_count, is_single = 0, False
+
+    def tensor_places() -> list[int]:
+        return [place for place in places if isinstance(place, _Place)]
 
     class Transformable(torch.autograd.Function):
         generate_vmap_rule = True
@@ -49,14 +57,26 @@ def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequenc
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             known = [*inputs, *output]
-            ctx.save_for_backward(*(known[place] for place in places if isinstance(place, _Place)))
+            has_own_values = len(output) > result_count
+            ctx.kept = [
+                place
+                for place, value in enumerate(known)
+                if isinstance(value, torch.Tensor) and (has_own_values or place in tensor_places())
+            ]
+            ctx.save_for_backward(*(known[place] for place in ctx.kept))
             constant = [output[place] for place in options["non_differentiable_idx"]]
             ctx.mark_non_differentiable(*constant, *output[result_count:])
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-            tensors = iter(ctx.saved_tensors)
-            saved = [next(tensors) if isinstance(place, _Place) else place for place in places]
+            known = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+            saved = [known[place] if isinstance(place, _Place) else place for place in places]
+            is_own = [isinstance(place, _Place) and place >= len(args) + result_count for place in places]
+            if any(is_own) and torch.is_grad_enabled():
+                inputs = [known.get(place, arg) for place, arg in enumerate(args)]
+                _, again = _Differentiable(forward_graph).run(*context, *inputs)
+                triples = zip(saved, again, is_own, strict=True)
+                saved = [_with_derivative(value, twin) if own else value for value, twin, own in triples]
             given = _Differentiable(backward_graph).run(*context, *gradients[:result_count], *saved)
             given = tuple(given) if isinstance(given, tuple | list) else (given,)
             return given + (None,) * (len(args) - len(given))

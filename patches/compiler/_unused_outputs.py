@@ -33,12 +33,13 @@ class BackwardFacts:
 
     def __init__(self) -> None:
         self.output_sources: list[Tangents | None] = []
+        self.input_readers: list[Tangents | None] = []
         self.masks = Masks()
         self.graph: StoredGraph | None = None
         self.layouts: list[Any] = []
 
     def read(self, module: GraphModule, examples: Sequence[Any]) -> None:
-        self.output_sources, self.masks = analyse(module.graph)
+        self.output_sources, self.input_readers, self.masks = analyse(module.graph)
         if self.masks.sources():
             self.graph, self.layouts = StoredGraph(module), list(map(layout_of, examples))
 
@@ -78,7 +79,6 @@ class UnusedOutputs:
         self.tangents = _tangents_by_place(function.metadata)
         self.compile_id = CompileContext.current_compile_id()
         self.is_boxed = getattr(function, "boxed_grads_call", False)
-        self.computed_inputs: list[int] | None = None
         self.tensor_inputs: list[int] = []
         names = ("forward", "backward", "_backward_impl", "_compiled_autograd_key")
         self.stock = {name: getattr(function, name) for name in names}
@@ -97,10 +97,8 @@ class UnusedOutputs:
                 ctx.zeros = {}  # only torch can make those
                 return outputs
             ctx.zeros[place] = output.shape, output.dtype, output.device
-        if self.computed_inputs is None:
+        if not self.tensor_inputs:
             self.tensor_inputs = [place for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-            self.computed_inputs = [place for place in self.tensor_inputs if not args[place].is_leaf]
-        ctx.input_hooks = {place: args[place]._backward_hooks for place in self.computed_inputs}
         ctx.set_materialize_grads(False)
         return outputs
 
@@ -120,6 +118,11 @@ class UnusedOutputs:
             given[place] = torch.zeros(shape, dtype=dtype, device=device)
         gradients = self.stock["backward"](ctx, *(args if self.is_boxed else given))
         return self._without_unreached(ctx, gradients, missing)
+
+    def needs_input(self, ctx: Any, place: int) -> bool:
+        """Whether the backward that has just run made use of its input at this place."""
+        readers = self.facts.input_readers[place] if self.facts.input_readers else None
+        return readers is None or not readers <= ctx.missing
 
     def _tangents_at(self, places: list[int]) -> Tangents:
         return frozenset(number for place in places for number in self.tangents[place])
@@ -174,13 +177,15 @@ class UnusedOutputs:
         result = list(gradients)
         if unreached := [place for place in self._unreached(missing) if gradients[place] is not None]:
             edges = dict(zip(self.tensor_inputs, ctx.next_functions, strict=True))
-            nodes = [edges[place][0] for place in unreached]
-            hooks = list(map(ctx.input_hooks.get, unreached))
-            takes_none = not self._has_static_graph and prepare_for_none(nodes, hooks)
-            if takes_none:
-                mattered(_NAME, "what only an unused result of compiled code needs would have got a gradient")
+            cleared: set[Any] = set()
             for place in unreached:
-                result[place] = None if takes_none else _zeros_like(result[place])
+                if not self._has_static_graph and prepare_for_none(edges[place][0], cleared):
+                    mattered(
+                        _NAME, "what only an unused result of compiled code needs would have got a gradient"
+                    )
+                    result[place] = None
+                else:
+                    result[place] = _zeros_like(result[place])
         return tuple(result)
 
     def _unreached(self, missing: Tangents) -> list[int]:

@@ -23,6 +23,7 @@ from torch import (
     set_autocast_cache_enabled,
 )
 from torch._C._autograd import _get_sequence_nr
+from torch._guards import CompileContext
 
 from compat._engine.declaration import Patch, Probe, Splice
 from compat._engine.errors import Mismatch
@@ -50,7 +51,8 @@ def _resume() -> None:
 
 
 def _follow_grad_mode(is_on: bool | None = None) -> None:
-    if not _autocast_depth():
+    # Dynamo insists that the switch stays as it is while it traces.
+    if not _autocast_depth() or CompileContext.try_get():
         return
     if is_grad_enabled() if is_on is None else is_on:
         _resume()
@@ -65,12 +67,29 @@ def _follow_grad_mode(is_on: bool | None = None) -> None:
 
 
 def _follow_autocast(has_changed: bool) -> None:
+    if CompileContext.try_get():
+        return
     if has_changed:
         _follow_grad_mode()
         return
     _resume()
     if not _autocast_depth():
         _cache.has_unlinked_casts, _cache.empty_at = False, _get_sequence_nr()
+
+
+def _setting_of_the_job() -> bool:
+    return _cache.is_suspended or is_autocast_cache_enabled()
+
+
+def _inherit_the_jobs_setting(tree: ast.FunctionDef, hook: str) -> None:
+    calls = [
+        node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+    ]
+    found = [call for call in calls if getattr(call.func, "attr", "") == "is_autocast_cache_enabled"]
+    if not found:
+        raise Mismatch("a call of is_autocast_cache_enabled", "none")
+    for call in found:
+        call.func = ast.Name(hook, ast.Load())
 
 
 def _at_the_end(tree: ast.FunctionDef, hook: str) -> None:
@@ -94,8 +113,9 @@ def _around_the_switch(tree: ast.FunctionDef, hook: str) -> None:
 
 
 def _around_the_forward(tree: ast.FunctionDef, hook: str) -> None:
-    """C++ turns gradients off for it."""
-    before, guarded = ast.parse(f"{hook}(False)\ntry: pass\nfinally: {hook}()").body
+    """C++ turns gradients off for it. A checkpoint first notes the cache's setting, then enters `no_grad`."""
+    switch = f"if cls.__name__ != 'CheckpointFunction': {hook}(False)"
+    before, guarded = ast.parse(f"{switch}\ntry: pass\nfinally: {hook}()").body
     assert isinstance(guarded, ast.Try)
     guarded.body, tree.body = tree.body, [before, guarded]
 
@@ -128,6 +148,7 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/112583",
     edits=(
         *(Splice(f"torch.autograd.grad_mode:{name}", _at_the_end, _follow_grad_mode) for name in _SWITCHES),
+        Splice("torch.amp.autocast_mode:autocast.__init__", _inherit_the_jobs_setting, _setting_of_the_job),
         Splice("torch.amp.autocast_mode:autocast.__enter__", _around_the_switch, _follow_autocast),
         Splice("torch.amp.autocast_mode:autocast.__exit__", _around_the_switch, _follow_autocast),
         Splice("torch.autograd.function:Function.apply", _around_the_forward, _follow_grad_mode),

@@ -119,8 +119,10 @@ def _keep_custom_derivative(original: Callable[..., Any], self: Any, tx: Any, ar
         return original(self, tx, args, kwargs)
     kind, tensors = self.fn_cls, _tensor_variables((args, kwargs))
     trained = list(filter(_needs_grad_under_transform, tensors)) if torch.is_grad_enabled() else []
-    has_own_jvp = "Jvp" in _active_transforms() and kind.jvp is not torch.autograd.Function.jvp
-    if not (trained or has_own_jvp):
+    is_forward_mode = "Jvp" in _active_transforms()
+    has_own_jvp = is_forward_mode and kind.jvp is not torch.autograd.Function.jvp
+    # Without a `jvp`, only torch's derivative of the forward can serve forward mode.
+    if not (has_own_jvp if is_forward_mode else trained):
         return original(self, tx, args, kwargs)
     is_inlined = all(tensor.requires_grad is False for tensor in tensors)
     if is_inlined:

@@ -8,6 +8,7 @@ their zeros could meet an infinity on the way to another gradient, a second back
 when it is first needed and masks them. Every other call runs torch's own backward.
 """
 
+import ast
 import contextvars
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from typing import Any
 
 import torch
 
-from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.declaration import Patch, Probe, Splice, Wrap
+from compat._engine.errors import Mismatch
 
 _AOT = "torch._functorch._aot_autograd"
 
@@ -80,6 +82,17 @@ def _inline(
     return ours.inline(ctx, pinputs, copy_backward) if ours else copy_backward()
 
 
+def _mark_hooked_nodes(tree: ast.FunctionDef, hook: str) -> None:
+    """Such a hook must not get `None`, and Python cannot see it from the node."""
+    call = "self.grad_fn._register_hook_dict(self)"
+    found = [
+        node for node in ast.walk(tree) if isinstance(node, ast.If) and ast.unparse(node.body[0]) == call
+    ]
+    if len(found) != 1:
+        raise Mismatch(f"one {call}", str(len(found)))
+    found[0].body += ast.parse("self.grad_fn.metadata['compat_has_tensor_hook'] = True").body
+
+
 def _loss_size_and_head(weight: torch.Tensor, head: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (weight - 1).square().sum(), weight.square().mean().sqrt(), weight * head
 
@@ -97,6 +110,7 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/186355",
     edits=(
         Wrap("torch._dynamo.backends.common:aot_module_simplified", _compile),
+        Splice("torch._tensor:Tensor.register_hook", _mark_hooked_nodes),
         Wrap(f"{_AOT}.schemas:ViewAndMutationMeta.make_runtime_safe", _travel_with_metadata),
         Wrap(f"{_AOT}.runtime_wrappers:RuntimeWrapper.post_compile", _note_function),
         Wrap(

@@ -133,3 +133,32 @@ def scaled(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.skipif(compat.torch_matches(">=2.11"), reason="the patch is off")
 def test_torchscript_still_compiles_the_context_managers():
     assert torch.jit.script(scaled)(torch.ones(1, 1)).item() == 1
+
+
+def test_a_graph_break_inside_no_grad(device):
+    layer, x = torch.nn.Linear(2, 1, bias=False, device=device), torch.ones(1, 2, device=device)
+
+    def step():
+        hidden = layer(x)
+        with torch.no_grad():
+            largest, scale = hidden.max().item(), hidden.mean() * 0 + 1
+        return hidden * scale, largest
+
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.compile(step, backend="aot_eager")()[0].sum().backward()
+    assert layer.weight.grad.tolist() == [[1, 1]]
+
+
+def test_what_notes_the_setting_sees_that_of_the_job():
+    seen = []
+
+    def block(x):
+        seen.append(torch.is_autocast_cache_enabled())
+        return x.sin()
+
+    with torch.autocast("cpu"):
+        y = checkpoint(block, torch.ones(1, requires_grad=True) * 2, use_reentrant=True)
+        with torch.no_grad(), torch.autocast("cpu"), torch.enable_grad():
+            block(y)
+    y.backward()
+    assert seen[1:] == [True, True]

@@ -185,3 +185,21 @@ def test_inside_vjp_it_is_right_or_raises(device):
         assert torch.compile(pull, backend="aot_eager")(torch.ones((), device=device)) == 3
     except RuntimeError as error:
         assert "Call vjp outside the compiled function" in str(error)
+
+
+class Silu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        gate = x.sigmoid()
+        ctx.save_for_backward(x, gate)
+        return x * gate
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, gate = ctx.saved_tensors
+        return gradient * gate * (1 + x * (1 - gate))
+
+
+def test_a_second_derivative_through_a_value_that_the_forward_saved(device):
+    x, silu = torch.tensor(0.5, device=device), torch.nn.functional.silu
+    torch.testing.assert_close(compiled(grad(grad(lambda x: Silu.apply(x))))(x), grad(grad(silu))(x))

@@ -196,12 +196,34 @@ def test_across_graph_breaks_and_hooks():
     assert_as_eager(torch.compile(model, backend="aot_eager"), model, torch.rand(3, 4))
 
 
-def test_a_hook_on_a_computed_input_is_not_called():
-    x, y, calls = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
-    computed = y * 2
-    computed.register_hook(calls.append)
-    torch.compile(lambda a, b: (a.sin().sum(), b.cos()), backend="aot_eager")(x, computed)[0].backward()
-    assert (calls, y.grad) == ([], None)
+HOOKS = {
+    "tensor": lambda layer, hidden, look: hidden.register_hook(look),
+    "node": lambda layer, hidden, look: hidden.grad_fn.register_prehook(lambda given: look(given[0])),
+    "accumulator": lambda layer, hidden, look: torch.autograd.graph.get_gradient_edge(
+        layer.bias
+    ).node.register_hook(lambda *_: look(layer.bias.grad)),
+    "several": lambda layer, hidden, look: torch.autograd.graph.register_multi_grad_hook(
+        [layer.bias], lambda given: look(given[0])
+    ),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS.values(), ids=HOOKS)
+def test_a_hook_behind_an_unused_result_still_gets_zeros(hook):
+    layer, x, head, seen = nn.Linear(2, 2), *(torch.ones(2, requires_grad=True) for _ in range(2)), []
+    hidden = layer(torch.ones(2))
+    loss, _ = torch.compile(lambda x, y, head: (x.sin().sum(), y * head), backend="aot_eager")(
+        x, hidden * 2, head
+    )
+    hook(layer, hidden, lambda gradient: seen.append(gradient.tolist()))
+    loss.backward()
+    assert (seen, head.grad) == ([[0, 0]], None)
+
+
+def test_a_derivative_that_is_zero_still_gives_a_gradient():
+    weight, x = (torch.ones(2, requires_grad=True) for _ in range(2))
+    loss, _ = torch.compile(lambda w, x: ((w.sign() * x).sum(), w.sin()), backend="aot_eager")(weight, x)
+    assert torch.autograd.grad(loss, weight)[0].tolist() == [0, 0]
 
 
 def test_a_retained_graph_serves_one_result_after_the_other():
