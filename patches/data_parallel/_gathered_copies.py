@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from compat._engine.outcomes import mattered
+from compat._engine.outcomes import mattered, unmended
 
 
 def versions(group: Any) -> list[int]:
@@ -14,20 +14,30 @@ def versions(group: Any) -> list[int]:
     return [0 if copy.is_inference() else copy._version for copy in copies]
 
 
+def warn_of_lost_write() -> None:
+    unmended(
+        "fsdp_stale_weights",
+        "FSDP2 drops a write to the gathered copies that parameters() gives after a forward. If it was meant "
+        "to last, write to the shards, taken before the first forward",
+    )
+
+
 @torch.no_grad()
 def write_back(parameter: Any) -> None:
-    """Put what has changed in this rank's part of an `FSDPParam`'s copy into its shard."""
+    """Put this rank's part of an `FSDPParam`'s copy into its shard."""
     shard = parameter.sharded_param._local_tensor
     whole = getattr(parameter._unsharded_param, "_local_tensor", parameter._unsharded_param)
     if not shard.numel() or hasattr(shard, "fsdp_pre_all_gather"):  # an extension has its own format
         return
+    # A change that the job has since undone would leave its rounding in the shard.
+    if whole.dtype != shard.dtype:
+        return warn_of_lost_write()
     ranks, rank = (
         getattr(parameter.mesh_info, "shard_mesh_size", 1),
         getattr(parameter.mesh_info, "shard_mesh_rank", 0),
     )
     part = whole.chunk(ranks, parameter.fsdp_placement.dim)[rank].to(shard.device)
-    # Under mixed precision, the values that are unchanged keep the shard's digits.
-    shard.data.copy_(torch.where(part == shard.to(part.dtype), shard, part.to(shard.dtype)))
+    shard.data.copy_(part)
     mattered("fsdp_stale_weights", "FSDP2 would have lost a write to weights that a forward left gathered")
 
 

@@ -57,9 +57,16 @@ def _peers(group: Any) -> Any:
 
 
 def _is_any_stale() -> bool:
-    # Another thread calls this, and a copy of the references is made at once.
-    current = [_gathered.get(group) for reference in _gathered.keyrefs() if (group := reference())]
-    return any(gathered and gathered.shards.is_written for gathered in current)
+    return any(gathered.shards.is_written for gathered in _gathered.values())
+
+
+def begin_gather(group: Any) -> None:
+    if group.is_sharded and (peers := _peers(group)) is not None:
+        _meeting.name_this_run(peers)
+
+
+def leave_meetings(process_group: Any) -> None:
+    _meeting.leave(None if process_group is torch.distributed.group.WORLD else process_group)
 
 
 def watch(group: Any) -> None:
@@ -108,6 +115,15 @@ def keep_written_copies(group: Any) -> None:
         if gathered.written and not gathered.shards.is_written:
             for parameter in gathered.written:
                 _gathered_copies.write_back(parameter)
+
+
+def drop_written_copies(group: Any) -> None:
+    """A job calls `reshard()` to be rid of a trial write."""
+    if (gathered := _gathered.get(group)) and group.is_unsharded:
+        _note_written_copies(group, gathered)
+        if gathered.written:
+            _gathered_copies.warn_of_lost_write()
+        gathered.versions, gathered.written = [], set()
 
 
 def guard_optimizer(optimizer: Any) -> None:
@@ -178,7 +194,8 @@ def drop_if_stale(group: Any) -> None:
 
 def _meet_peers(group: Any) -> None:
     """Each group meets by itself, since ranks that have come from different calls may part again."""
-    if (peers := _peers(group)) is not None and not _meeting.meet(peers, str(group._compat_number)):
+    peers, synchronize = _peers(group), group.device_handle.synchronize
+    if peers is not None and not _meeting.meet(peers, str(group._compat_number), synchronize):
         raise RuntimeError(
             f"fsdp_stale_weights: the shards of {_name(group)} were written after "
             "FSDP2 gathered them, and other ranks have not come to gather them again. Make the write and "

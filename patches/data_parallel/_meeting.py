@@ -7,9 +7,11 @@ thread says it. That thread turns to the store only while its rank starts no col
 
 import contextlib
 import json
+import os
 import sys
 import threading
 import traceback
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,15 +21,29 @@ from torch.distributed import distributed_c10d
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
+_RUN = "compat_run"
+# The store's host may have exited, or the group been destroyed, and then nobody waits.
+_GONE = (RuntimeError, ValueError, KeyError)
 _ALL_CAME, _SOME_ABSENT = b"all", b"some"
 
 # By process group, the number of its first meeting that may still be open.
 _next_meeting: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-_answering: "weakref.WeakKeyDictionary[Any, threading.Thread]" = weakref.WeakKeyDictionary()
+_answering: "weakref.WeakKeyDictionary[Any, _Answerer]" = weakref.WeakKeyDictionary()
+_named: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def name_this_run(group: Any) -> None:
+    """Call it before a collective. A store may outlive a restart, with the keys of earlier meetings."""
+    if group not in _named:
+        _named.add(group)
+        if group.rank() == 0:
+            distributed_c10d._get_process_group_store(group).set(_RUN, uuid.uuid4().hex)
 
 
 def _store(group: Any) -> Any:
-    return dist.PrefixStore("compat_meeting", distributed_c10d._get_process_group_store(group))
+    store = distributed_c10d._get_process_group_store(group)
+    run = store.get(_RUN).decode() if store.check([_RUN]) else ""
+    return dist.PrefixStore(f"compat_meeting/{run}", store)
 
 
 def _collectives_started(group: Any) -> list[int]:
@@ -41,11 +57,11 @@ def _collectives_started(group: Any) -> list[int]:
     return counts
 
 
-def _may_be_in_collective(group: Any) -> bool:
-    """Gloo also counts messages between two ranks, but its collectives keep the main thread waiting."""
+def _may_be_in_collective(group: Any, thread: int) -> bool:
+    """Gloo also counts messages between two ranks, but its collectives keep the job's thread waiting."""
     if "nccl" in dist.get_backend(group) or "gloo" not in dist.get_backend(group):
         return True
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    innermost = sys._current_frames().get(thread)
     frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
     calls = {frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") in _COLLECTIVES}
     return bool(calls) and calls.isdisjoint(("send", "recv"))
@@ -56,8 +72,10 @@ def _timeout(group: Any) -> Any:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
-def meet(group: Any, subject: str) -> bool:
+def meet(group: Any, subject: str, synchronize: Callable[[], object]) -> bool:
     """Wait for the other ranks. False, on each that came, if some do not, or come for another subject."""
+    if group not in _next_meeting:
+        synchronize()  # once a collective has ended, the first rank has named this run
     store, number = _store(group), _next_meeting.get(group, 0)
     while store.check([f"outcome/{number}"]):  # this rank was absent from it
         number += 1
@@ -88,32 +106,54 @@ def _decline(group: Any, store: Any, started: list[int] | None) -> None:
             store.compare_set(f"outcome/{number}", "", _SOME_ABSENT)
 
 
-def _answer(reference: Callable[[], Any], store: Any, is_awaited: Callable[[], bool]) -> None:
-    main, before = threading.main_thread(), None
-    # The store's host may have exited, or the group been destroyed, and then nobody waits.
-    with contextlib.suppress(RuntimeError, ValueError):
-        while True:
-            main.join(_SECONDS_BETWEEN_LOOKS)
-            group = reference()
-            if group is not None and _answering.get(group) is not threading.current_thread():
-                return
-            if not main.is_alive() or group not in distributed_c10d._world.pg_map:
-                break
-            if (started := _collectives_started(group)) == before and _may_be_in_collective(group):
-                _decline(group, store, started)
-            before, group = started, None
-        if group is not None and is_awaited():
-            store.set("exited", "")
-            _decline(group, store, None)
+class _Answerer(threading.Thread):
+    def __init__(self, group: Any, is_awaited: Callable[[], bool]) -> None:
+        super().__init__(name="compat-meeting", daemon=True)
+        self.group, self.is_awaited = weakref.ref(group), is_awaited
+        self.process, self.job, self.is_over = os.getpid(), threading.get_ident(), threading.Event()
+
+    def run(self) -> None:
+        before = None
+        with contextlib.suppress(*_GONE):
+            while not self.is_over.wait(_SECONDS_BETWEEN_LOOKS) and (group := self.group()) is not None:
+                if (started := _collectives_started(group)) == before and _may_be_in_collective(
+                    group, self.job
+                ):
+                    _decline(group, _store(group), started)
+                before, group = started, None
+
+    def stop(self) -> None:
+        self.is_over.set()
+        self.join(_SECONDS_BETWEEN_LOOKS)
 
 
 def answer_in_background(group: Any, is_awaited: Callable[[], bool]) -> None:
-    """`is_awaited` says, when this rank exits, whether others may be about to meet."""
+    """`is_awaited` says, when this rank leaves, whether others may be about to meet."""
     if group not in _answering:
-        arguments = (weakref.ref(group), _store(group), is_awaited)
-        _answering[group] = threading.Thread(target=_answer, args=arguments, name="compat-meeting")
+        _answering[group] = _Answerer(group, is_awaited)
         _answering[group].start()
 
 
+def leave(group: Any = None) -> None:
+    """Tell the ranks of this group, or of all groups, that this rank will come to no more meetings."""
+    # A forked child has copies of the threads, but is no rank.
+    for each in [
+        each for each in _answering if group in (None, each) and _answering[each].process == os.getpid()
+    ]:
+        answerer = _answering.pop(each)
+        answerer.stop()
+        with contextlib.suppress(*_GONE):
+            if answerer.is_awaited():
+                store = _store(each)
+                store.set("exited", "")
+                _decline(each, store, None)
+
+
 def stop_answering() -> None:
-    _answering.clear()
+    while _answering:
+        _answering.popitem()[1].stop()
+
+
+# A child of `multiprocessing` skips `atexit`, but not this. It is refused once the main thread has ended.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(leave)  # type: ignore[attr-defined]

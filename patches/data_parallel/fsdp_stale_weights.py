@@ -8,8 +8,8 @@ We watch the shards of such weights, and the next forward gathers again if they 
 run that forward alone, so the ranks first meet outside the process group. A forward from before the write
 keeps the old weights for its backward.
 
-Meanwhile `parameters()` gives the gathered copies. We keep a write to those, and refuse the step of an
-optimizer that was given them.
+Meanwhile `parameters()` gives the gathered copies. We keep a write to those where it loses no digits, and
+refuse the step of an optimizer that was given them.
 """
 
 import sys
@@ -43,6 +43,7 @@ def _gather_again_if_written(original: Callable[..., None], self: Any, *args: An
     if torch.compiler.is_dynamo_compiling():
         return original(self, *args, **kwargs)
     _gathered_weights().drop_if_stale(self)
+    _gathered_weights().begin_gather(self)
     original(self, *args, **kwargs)
     phase = self._training_state.name
     if phase == "IDLE":
@@ -91,6 +92,18 @@ def _stop_watching(original: Callable[..., None], self: Any) -> None:
         _gathered_weights().stop_watching(self)
 
 
+def _drop_writes_if_asked(original: Callable[..., None], self: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and self._training_state.name == "IDLE":
+        _gathered_weights().drop_written_copies(self)
+    original(self)
+
+
+def _leave_meetings(original: Callable[..., None], group: Any = None) -> None:
+    if _HELPER in sys.modules:
+        _gathered_weights().leave_meetings(group)
+    original(group)
+
+
 def _guard_optimizer(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling() and _HELPER in sys.modules:
@@ -125,6 +138,8 @@ PATCH = Patch(
         # In place, which puts the wrapper beneath the decorator that keeps Dynamo out.
         Wrap(f"{_STATE}._pre_backward", _begin_backward, in_place=True),
         Wrap(f"{_GROUP}.wait_for_unshard", _restore_for_backward),
+        Wrap(f"{_GROUP}.reshard", _drop_writes_if_asked),
+        Wrap("torch.distributed.distributed_c10d:destroy_process_group", _leave_meetings, in_place=True),
         Wrap(f"{_GROUP}._to_sharded", _stop_watching),
         Wrap("torch.optim.optimizer:Optimizer.add_param_group", _guard_optimizer, same_parameters=True),
     ),

@@ -1,5 +1,6 @@
 """Ranks that are about to gather stale weights tell a slow rank from one that will never come."""
 
+import threading
 import time
 
 import pytest
@@ -50,3 +51,22 @@ def one_rank_exits():
 def test_a_rank_that_has_exited_is_not_waited_for():
     with pytest.raises(torch.multiprocessing.ProcessExitedException, match="exit code 3"):
         launch(one_rank_exits, timeout=120, backend="gloo", preload=["pytest"])
+
+
+def restart_on_one_store():
+    store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
+    store.set("compat_run", "earlier")
+    store.set("compat_meeting/earlier/exited", "")
+    dist.barrier()
+    model, wanted = stale_model()
+    torch.testing.assert_close(model(torch.ones(3)), wanted)
+    (answering,) = (thread for thread in threading.enumerate() if thread.name == "compat-meeting")
+    assert answering.daemon
+    dist.barrier()
+    dist.destroy_process_group()
+    assert not answering.is_alive()
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())  # for the last barrier
+
+
+def test_the_keys_of_an_earlier_run_are_passed_over_and_the_thread_ends_with_its_group():
+    launch(restart_on_one_store, timeout=60, backend="gloo", preload=["pytest"])

@@ -212,13 +212,27 @@ def a_slow_rank_is_waited_for():
 
 @torch.no_grad()
 def a_write_to_the_gathered_copies_is_kept():
-    for policy in (MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)):
-        whole, model = models(reshard_after_forward=False, mp_policy=policy)
-        for each in (whole, model):
-            each(batch())
-            for parameter in each.parameters():
-                parameter[-1] = 2.0
-            each(batch())
+    whole, model = models(reshard_after_forward=False)
+    for each in (whole, model):
+        each(batch())
+        for parameter in each.parameters():
+            parameter[-1] = 2.0
+        each(batch())
+    saved = {name: value.full_tensor() for name, value in model.state_dict().items()}
+    torch.testing.assert_close(saved, dict(whole.state_dict()), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def a_trial_write_leaves_the_shards_alone():
+    for dtype in (torch.bfloat16, None):
+        whole, model = models(
+            reshard_after_forward=False, mp_policy=MixedPrecisionPolicy(dtype, output_dtype=torch.float32)
+        )
+        model(batch())
+        model[0].weight.add_(3).sub_(3)
+        model(batch())
+        if dtype is None:
+            model[0].reshard()
         saved = {name: value.full_tensor() for name, value in model.state_dict().items()}
         torch.testing.assert_close(saved, dict(whole.state_dict()), rtol=0, atol=0)
 
@@ -273,6 +287,7 @@ failures, test_scenario = as_tests(
         ranks_that_come_for_different_models_raise,
         a_slow_rank_is_waited_for,
         a_write_to_the_gathered_copies_is_kept,
+        a_trial_write_leaves_the_shards_alone,
         a_write_after_unshard_is_dropped_as_torch_documents,
         writes_to_both_shards_and_copies_raise,
         an_optimizer_of_gathered_copies_raises,
