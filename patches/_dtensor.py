@@ -29,6 +29,8 @@ def never_compiled(handler: Callable[..., Any]) -> Any:
 
 def forget_earlier_decisions() -> None:
     """DTensor caches how it places each op, and would go on using what it chose under the other rules."""
+    if not hasattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor"):
+        return  # it is still being imported
     from torch.distributed.tensor import _redistribute
 
     # Both caches must go: a sharded embedding keeps its mask in a placement that the two share.
