@@ -33,6 +33,13 @@ def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequenc
     def tensor_places() -> list[int]:
         return [place for place in places if isinstance(place, _Place)]
 
+    def is_own(place: Any) -> bool:
+        """Torch 2.11 returns all that the forward computes, and then ignores the gradients for it."""
+        if not isinstance(place, _Place) or place < len(args):
+            return False
+        gradients = backward_graph.graph.find_nodes(op="placeholder")[len(context) :]
+        return place >= len(args) + result_count or not gradients[place - len(args)].users
+
     class Transformable(torch.autograd.Function):
         generate_vmap_rule = True
 
@@ -57,7 +64,7 @@ def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequenc
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             known = [*inputs, *output]
-            has_own_values = len(output) > result_count
+            has_own_values = any(map(is_own, places))
             ctx.kept = [
                 place
                 for place, value in enumerate(known)
@@ -71,11 +78,10 @@ def apply(forward_graph: GraphModule, backward_graph: GraphModule, args: Sequenc
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
             known = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
             saved = [known[place] if isinstance(place, _Place) else place for place in places]
-            is_own = [isinstance(place, _Place) and place >= len(args) + result_count for place in places]
-            if any(is_own) and torch.is_grad_enabled():
+            if any(map(is_own, places)) and torch.is_grad_enabled():
                 inputs = [known.get(place, arg) for place, arg in enumerate(args)]
                 _, again = _Differentiable(forward_graph).run(*context, *inputs)
-                triples = zip(saved, again, is_own, strict=True)
+                triples = zip(saved, again, map(is_own, places), strict=True)
                 saved = [_with_derivative(value, twin) if own else value for value, twin, own in triples]
             given = _Differentiable(backward_graph).run(*context, *gradients[:result_count], *saved)
             given = tuple(given) if isinstance(given, tuple | list) else (given,)
