@@ -1,12 +1,12 @@
 """Which of a backward graph's values come from which tangents, and where zero tangents can turn into NaN."""
 
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from compat._graph import ops, read
 
@@ -133,7 +133,7 @@ def _flow_of(node: Node, flows: dict[Node, Flow]) -> Flow:
     if name == "add" and not all(flow.sources for flow in inputs):
         return Flow(sources)
     if name in _ADDENDS:
-        addends = _leaves(node.args[place] for place in _ADDENDS[name] if place < len(node.args))
+        addends = tree_leaves([node.args[place] for place in _ADDENDS[name] if place < len(node.args)])
         return Flow(sources, all(flows[x].vanishes if isinstance(x, Node) else x == 0 for x in addends))
     if not sources:
         return Flow(vanishes=ops.is_view(node) and inputs[0].vanishes)
@@ -142,11 +142,6 @@ def _flow_of(node: Node, flows: dict[Node, Flow]) -> Flow:
     factors = [source for source in node.all_input_nodes if not flows[source].sources]
     # A size or a count is finite, but may be zero.
     return Flow(sources, True, any(name == "div" or _may_be_float(factor) for factor in factors))
-
-
-def _leaves(arguments: Any) -> Iterator[Any]:
-    for argument in arguments:
-        yield from argument if isinstance(argument, list | tuple) else [argument]
 
 
 def _may_be_float(node: Node) -> bool:

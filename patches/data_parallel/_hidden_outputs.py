@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from compat.patches._autograd_graph import ancestors
+
 _HOLD_NO_OUTPUTS = (torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -52,15 +54,6 @@ def _saves_tensors(kind: type) -> bool:
     return any(name.startswith("_raw_saved") for name in dir(kind))
 
 
-def _ancestors(node: Any) -> set[Any]:
-    found, unvisited = {node}, [node]
-    while unvisited:
-        earlier = {each for each, _ in unvisited.pop().next_functions if each is not None} - found
-        found |= earlier
-        unvisited += earlier
-    return found
-
-
 class _Output:
     """Lives as long as an output's autograd node."""
 
@@ -79,7 +72,7 @@ class UsableOutputs:
         for node in nodes:
             output = node.metadata[f"compat_output_{id(self)}"] = _Output()
             self._usable.add(output)
-            for each in _ancestors(node):
+            for each in ancestors(node):
                 if each is node or _saves_tensors(each.__class__):
                     dependants[each].append(weakref.ref(output))
         for node, outputs in dependants.items():

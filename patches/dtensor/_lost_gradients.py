@@ -9,6 +9,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compat.patches._autograd_graph import ancestors
+
 
 class _Watch:
     def __init__(self) -> None:
@@ -26,14 +28,9 @@ class _Watch:
         torch.autograd.Variable._execution_engine.queue_callback(lambda: self._mark(node))
 
     def _mark(self, node: Any) -> None:
-        seen, waiting = {node}, [node]
-        while waiting:
-            node = waiting.pop()
-            if type(node).__name__ == "AccumulateGrad" and node.variable.grad is None:
-                self.cut_off[node.variable] = True
-            earlier = {function for function, _ in node.next_functions if function is not None} - seen
-            seen |= earlier
-            waiting += earlier
+        for each in ancestors(node):
+            if type(each).__name__ == "AccumulateGrad" and each.variable.grad is None:
+                self.cut_off[each.variable] = True
         if self.cut_off and self.hook is None:
             self.hook = register_optimizer_step_pre_hook(self._check)
 

@@ -24,6 +24,7 @@ from compat.patches._dtensor import forget_earlier_decisions, never_compiled
 
 _OPS = "torch.distributed.tensor._ops"
 _PROPAGATOR = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
+_REUSES_SCALARS = torch_matches("<2.9")
 
 
 # An in-place wrapper gets every argument by position, and 2.6 has the mesh in front.
@@ -67,7 +68,7 @@ def _prepare_parts(
 
     given = list(op_info.local_args)
     original(op_info, suggested_input_schema, *args)
-    if torch_matches("<2.9"):
+    if _REUSES_SCALARS:
         keep_scalars(op_info, given)
     after_redistribution(op_info, given, suggested_input_schema)
 
