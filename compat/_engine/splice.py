@@ -3,12 +3,14 @@
 import __future__
 
 import ast
+import contextlib
 import inspect
 import itertools
 import linecache
+import re
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from compat._engine.errors import Mismatch
 from compat._engine.targets import Slot
@@ -19,20 +21,33 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _serial = itertools.count(1)
 
 
-def _source_of(function: FunctionType) -> str:
+def _lines_from(code: CodeType) -> list[str]:
     try:
-        return inspect.getsource(function.__code__)
+        lines, start = inspect.findsource(code)
     except OSError:
-        raise Mismatch("a function with source", f"one made in {function.__code__.co_filename}") from None
+        raise Mismatch("a function with source", f"one made in {code.co_filename}") from None
+    return lines[start:]
 
 
-def _parse(source: str, name: str) -> ast.FunctionDef:
+def _first_statement(lines: list[str]) -> ast.stmt | None:
+    """`inspect.getsource` would find its end with a tokenizer in Python, which slows our start."""
+    margin = lines[0].removesuffix(lines[0].lstrip())
     # Dedenting a method's text would alter its multi-line strings.
-    indented = source[0].isspace()
-    tree: Any = ast.parse("if 1:\n" + source if indented else source).body[0]
-    tree = tree.body[0] if indented else tree
+    opening = "if 1:\n" if margin else ""
+    goes_on = re.compile(rf"{margin}[ \t]|\s*(#|$)")
+    ends = (place for place, line in enumerate(lines) if place and not goes_on.match(line))
+    for end in itertools.chain(ends, [len(lines)]):
+        # A line at the margin may follow a decorator, or lie in a string or in brackets.
+        with contextlib.suppress(SyntaxError):
+            parsed: Any = ast.parse(opening + "".join(lines[:end]))
+            return cast(ast.stmt, parsed.body[0].body[0] if margin else parsed.body[0])
+    return None
+
+
+def _parse(lines: list[str], name: str) -> ast.FunctionDef:
+    tree = _first_statement(lines)
     if not isinstance(tree, ast.FunctionDef) or tree.name != name:
-        raise Mismatch(f"the source of def {name}", repr(source.splitlines()[0]))
+        raise Mismatch(f"the source of def {name}", repr(lines[0].rstrip()))
     return tree
 
 
@@ -71,7 +86,7 @@ class _SplicedFunction:
     """Each change replays all splices on the stock tree, so that they can leave in any order."""
 
     def __init__(self, function: FunctionType) -> None:
-        self.function, self.source = function, _source_of(function)
+        self.function, self.lines = function, _lines_from(function.__code__)
         self.stock = self.code = function.__code__
         self.splices: list[Spliced] = []
 
@@ -79,7 +94,7 @@ class _SplicedFunction:
         return self.function.__code__ is self.code
 
     def rebuild(self, splices: "list[Spliced]") -> None:
-        tree = _parse(self.source, self.stock.co_name)  # many times faster than copying a tree
+        tree = _parse(self.lines, self.stock.co_name)  # many times faster than copying a tree
         for splice in splices:
             splice.rewrite(tree, splice.hook_name)
         self.code = _compile(tree, self.function, self.stock) if splices else self.stock

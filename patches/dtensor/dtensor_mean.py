@@ -1,10 +1,9 @@
 """A mean over a DTensor's sharded rows is the mean of the ranks' means, though they hold different counts.
 
-The counts differ when the rows do not divide evenly. There we gather first, as torch does from 2.10.
-
-They also differ in `cross_entropy` and `nll_loss` with ignored targets or class weights. Gathering the logits
-would cost too much, so we all-reduce the counts and weight each rank's mean by its share. With equal counts
-the factor is exactly 1. The gradients were right already, and stay as they are.
+The counts differ when the rows do not divide evenly, and in `cross_entropy` and `nll_loss` with ignored
+targets or class weights. We weight each rank's mean by its share. The shapes give the first kind of share, so
+one rank may still take such a mean alone. The second needs an all-reduce of the counts, and with equal counts
+its factor is exactly 1. The gradients were right already, and stay as they are.
 """
 
 import math
@@ -18,6 +17,8 @@ from compat._engine.outcomes import mattered
 from compat._engine.versions import torch_matches
 from compat.patches import _dtensor
 
+_AVERAGES_UNEVEN_ROWS = torch_matches("<2.10")
+
 
 def _is_uneven(spec: Any, dim: int) -> bool:
     ranks = math.prod(spec.mesh.size(axis) for axis, p in enumerate(spec.placements) if p.is_shard(dim))
@@ -25,14 +26,28 @@ def _is_uneven(spec: Any, dim: int) -> bool:
 
 
 # An in-place wrapper gets every argument by position, and 2.6 has the mesh in front.
-def _gather_uneven_rows(original: Callable[..., Any], *args: Any) -> Any:
-    *mesh, operand, dims, keep_dim, is_linear, reduction = args
-    if is_linear and reduction == "avg" and torch_matches("<2.10"):
+def _note_uneven_rows(original: Callable[..., Any], *args: Any) -> Any:
+    *_, operand, dims, _, is_linear, reduction = args
+    if is_linear and reduction == "avg" and _AVERAGES_UNEVEN_ROWS:
         specs = [choice.output_spec for choice in operand.strategies]
         if any(_is_uneven(spec, dim) for spec in specs if spec.ndim for dim in dims):
-            is_linear = False
             mattered("dtensor_mean", "a mean over unevenly sharded rows would have been a mean of means")
-    return original(*mesh, operand, dims, keep_dim, is_linear, reduction)
+    return original(*args)
+
+
+def _weight_by_rows(op: Any, args: Any, kwargs: Any) -> Any:
+    rows, mean = args[0], _dtensor.run_unhandled(op, args, kwargs)
+    placements = enumerate(zip(rows.placements, mean.placements, strict=True))
+    averaged = {axis: old.dim for axis, (old, new) in placements if old.is_shard() and new.is_partial()}
+    dims, mesh = set(averaged.values()), mean.device_mesh
+    if mesh.get_coordinate() is None or not any(_is_uneven(rows._spec, dim) for dim in dims):
+        return mean
+    own, total = (math.prod(each.shape[dim] for dim in dims) for each in (rows._local_tensor, rows))
+    if own:
+        mean._local_tensor.mul_(own * math.prod(map(mesh.size, averaged)) / total)
+    elif total:
+        mean._local_tensor.zero_()  # the mean of no rows is NaN
+    return mean
 
 
 @_dtensor.never_compiled
@@ -60,11 +75,13 @@ def _start() -> None:
     aten = torch.ops.aten
     _dtensor.forget_earlier_decisions()
     _dtensor.add_handler([aten.nll_loss_forward.default, aten.nll_loss2d_forward.default], _weight_by_count)
+    if _AVERAGES_UNEVEN_ROWS:
+        _dtensor.add_handler([aten.mean.default, aten.mean.dim, aten.mean.out], _weight_by_rows)
 
 
 def _stop() -> None:
     _dtensor.remove_handler(_weight_by_count)
-    _dtensor.forget_earlier_decisions()
+    _dtensor.remove_handler(_weight_by_rows)
 
 
 def _probe() -> list[torch.Tensor]:
@@ -88,7 +105,7 @@ PATCH = Patch(
     edits=(
         Wrap(
             "torch.distributed.tensor._ops._math_ops:common_reduction_strategy",
-            _gather_uneven_rows,
+            _note_uneven_rows,
             in_place=True,
         ),
     ),

@@ -75,6 +75,7 @@ def log_on_one_rank(x):
             (0 + x.sum()).item()
             if x.placements[0].is_shard():
                 get_total_norm([x]).item()
+                x.mean().item()
     return x
 
 

@@ -129,6 +129,12 @@ def test_a_mismatch_undoes_the_whole_patch_and_warns_once(toy, make_edit, compla
         compat.apply_all(strict=True)
 
 
+def test_a_line_at_the_margin_does_not_end_a_function(toy):
+    add_patch("p", Splice(f"{toy.__name__}:Box.ragged", call_hook_first, str.upper))
+    compat.apply("p", strict=True)
+    assert toy.Box.ragged("x") == ["X", "a\nb", "end"]
+
+
 def test_a_function_without_source_is_a_mismatch(toy):
     exec("def fail(x): pass", vars(toy))
     add_patch("p", Splice(f"{toy.__name__}:fail", call_hook_first, str))

@@ -42,6 +42,17 @@ class Box(Base):
     def plain(x):
         return x
 
+    @staticmethod
+    def ragged(
+        x,
+    ):
+        parts = [x, """a
+b"""
+]
+# A comment may stand anywhere.
+
+        return [*parts, "end"]
+
     @classmethod
     def name(cls):
         return cls.__name__

@@ -67,6 +67,18 @@ def uneven_means():
     assert bool(outcome("dtensor_mean")) == compat.torch_matches("<2.10")
 
 
+def uneven_means_compiled():
+    for rows in (1, 3):
+        compare(lambda x: x.mean(0), (logits(rows, 2), Shard(0)), wrap=compiled)
+
+
+def one_rank_takes_an_uneven_mean_alone():
+    rows = spread(on_device([1.0, 3.0, 8.0]), Shard(0))
+    if dist.get_rank() == 0 and compat.torch_matches("<2.10"):  # later releases gather it themselves
+        assert rows.mean().item() == pytest.approx((1 + 3) / 3 * 2)
+    assert rows.sum().full_tensor() == 12
+
+
 def ignored_targets():
     for targets in ([1, -100, 2, 0], [-100, -100, 2, 0]):
         compare(F.cross_entropy, (logits(4, 3), Shard(0)), (on_device(targets), Shard(0)))
@@ -261,6 +273,8 @@ def all_reduce_averages():
 failures, test_scenario = as_tests(
     [
         uneven_means,
+        uneven_means_compiled,
+        one_rank_takes_an_uneven_mean_alone,
         ignored_targets,
         class_weights,
         ignored_pixels,
