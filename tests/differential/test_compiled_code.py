@@ -96,7 +96,8 @@ class Model(nn.Module):
     def __init__(self, job):
         super().__init__()
         self.first, self.body, self.head = (nn.Linear(4, 4) for _ in range(3))
-        self.register_buffer("scale", torch.zeros(4))
+        # A norm would cancel an equal scale, and so hide that stock torch reads the wrong one.
+        self.register_buffer("scale", torch.tensor([0.0, 3.0, -0.5, 1.0]))
         self.register_buffer("queue", torch.rand(3, 4))
         self.own = random.Random(0)
         self.layers = [LAYERS[name] for name in job["layers"]]

@@ -21,13 +21,14 @@ def run_pytest(folder, file, arguments, *, patched):
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
         paths = [HERE / "patched"] if patched else []
-        paths += [folder, file.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        paths += [HERE / "plugins", folder, file.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
             "TORCHINDUCTOR_CACHE_DIR": scratch,
             "GLOO_SOCKET_IFNAME": "lo",
         }
         options = ["--noconftest", "-pno:cacheprovider", "--timeout=300", f"--junitxml={report}"]
+        options += ["-pforked_ranks"] if "distributed" in file.relative_to(folder).parts else []
         command = [sys.executable, "-P", "-m", "pytest", f"--rootdir={folder}", *options, *arguments]
         finished = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
         # With 5, the file has tests for a GPU only.
