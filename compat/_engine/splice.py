@@ -67,12 +67,15 @@ def _compile(tree: ast.FunctionDef, function: FunctionType, stock: CodeType) -> 
     if free := [name for name in stock.co_freevars if name != "__class__"]:
         closure: Any = ast.parse(f"def _closure({', '.join(free)}): pass").body[0]
         closure.body, scoped = [scoped], closure
-    source = ast.unparse(ast.fix_missing_locations(scoped)) + "\n"
+    scopes = ["_closure"] * bool(free) + classes[-1:]
+    # The function keeps its first line, by which Dynamo orders its guards. Each scope takes two lines.
+    padding = "\n" * (stock.co_firstlineno - 1 - 2 * len(scopes))
+    source = padding + ast.unparse(ast.fix_missing_locations(scoped)) + "\n"
     # The stock path stays in front, since Dynamo decides by prefix which files it traces.
     filename = f"{stock.co_filename}<compat {next(_serial)}>"
     flags = stock.co_flags & __future__.annotations.compiler_flag
     code = compile(source, filename, "exec", flags, dont_inherit=True)
-    for name in ["_closure"] * bool(free) + classes[-1:] + [tree.name]:
+    for name in [*scopes, tree.name]:
         code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
     if code.co_freevars != stock.co_freevars:
         raise Mismatch(f"new code that closes over {stock.co_freevars}", str(code.co_freevars))

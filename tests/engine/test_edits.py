@@ -2,6 +2,7 @@ import ast
 import functools
 import inspect
 import itertools
+import operator
 import traceback
 
 import pytest
@@ -127,6 +128,16 @@ def test_a_mismatch_undoes_the_whole_patch_and_warns_once(toy, make_edit, compla
     assert toy.scaled.__code__ is code
     with pytest.raises(compat.PatchError, match="p is not in force"):
         compat.apply_all(strict=True)
+
+
+@pytest.mark.parametrize("target", ["double", "scaled", "Box.size", "Box.plain"])
+def test_a_spliced_function_keeps_its_first_line(toy, target):
+    function = operator.attrgetter(target)(toy)
+    stock = function.__code__
+    add_patch("p", Wrap(f"{toy.__name__}:{target}", plus_one, in_place=True))
+    compat.apply("p", strict=True)
+    assert function.__code__ is not stock
+    assert function.__code__.co_firstlineno == stock.co_firstlineno
 
 
 def test_a_line_at_the_margin_does_not_end_a_function(toy):
