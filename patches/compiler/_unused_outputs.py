@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from compat._engine.outcomes import mattered, unmended
 from compat._engine.versions import torch_matches
 from compat.patches.compiler._gradient_flow import Masks, Tangents, analyse
-from compat.patches.compiler._missing_gradients import has_static_graph, prepare_for_none
+from compat.patches.compiler._missing_gradients import Reducers, prepare_for_none
 from compat.patches.compiler._stored_graph import StoredGraph, layout_of
 
 _NAME = "unused_output"
@@ -80,6 +80,7 @@ class UnusedOutputs:
         self.compile_id = CompileContext.current_compile_id()
         self.is_boxed = getattr(function, "boxed_grads_call", False)
         self.tensor_inputs: list[int] = []
+        self.reducers = Reducers()
         names = ("forward", "backward", "_backward_impl", "_compiled_autograd_key")
         self.stock = {name: getattr(function, name) for name in names}
         function.forward = staticmethod(self._forward)
@@ -126,10 +127,6 @@ class UnusedOutputs:
 
     def _tangents_at(self, places: list[int]) -> Tangents:
         return frozenset(number for place in places for number in self.tangents[place])
-
-    @functools.cached_property
-    def _has_static_graph(self) -> bool:
-        return has_static_graph()
 
     def _backward_impl(self, ctx: Any, all_args: list[Any]) -> Any:
         stock = self.stock["_backward_impl"]
@@ -179,7 +176,7 @@ class UnusedOutputs:
             edges = dict(zip(self.tensor_inputs, ctx.next_functions, strict=True))
             cleared: set[Any] = set()
             for place in unreached:
-                if not self._has_static_graph and prepare_for_none(edges[place][0], cleared):
+                if prepare_for_none(edges[place][0], cleared, self.reducers):
                     mattered(
                         _NAME, "what only an unused result of compiled code needs would have got a gradient"
                     )

@@ -5,9 +5,10 @@ multiply that part by the same number first, which needs no memory. An evaluatio
 all. To 2.9, some schedules forget to divide for a stage whose last backward is split in two, and we divide.
 
 From 2.12 each change between training and evaluation also drops the gradients of FSDP stages, as it infers
-their shapes anew. We set those gradients aside meanwhile.
+their shapes anew. We set those gradients aside meanwhile, and leave them where `zero_grad` finds them.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -73,25 +74,46 @@ def _scale_back(schedule: Any, stage: Any) -> None:
         stage._compat_has_divided = True
 
 
+def _sharded_modules(stages: Any) -> list[Any]:
+    from torch.distributed.fsdp import FSDPModule
+
+    return [each for stage in stages for each in stage.submod.modules() if isinstance(each, FSDPModule)]
+
+
+def _held_parameters(module: Any) -> list[Any]:
+    return [each for group in module._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
+
+
 def _step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not self.scale_grads or self._n_microbatches == 1:
-        return original(self, *args, **kwargs)
     stages = self._stages if hasattr(self, "_stages") else [self._stage]
+    is_scaled = self.scale_grads and self._n_microbatches > 1
+    run = functools.partial(original, self, *args, **kwargs)
+    result = _run_scaled(run, self, stages) if is_scaled else run()
+    # From 2.15 an evaluation leaves modules gathered, and their `zero_grad` would miss the shards.
+    for module in _sharded_modules(stages) if not self._has_backward and torch_matches(">=2.15") else ():
+        if any(each.sharded_param.grad is not None for each in _held_parameters(module)):
+            module.reshard()
+    return result
+
+
+def _run_scaled(run: Callable[[], Any], schedule: Any, stages: list[Any]) -> Any:
     for stage in stages:
-        stage._compat_evaluates = not self._has_backward
-    scaled = [stage for stage in stages if self._has_backward and _scale_up_earlier_gradients(self, stage)]
+        stage._compat_evaluates = not schedule._has_backward
+    scaled = [
+        stage for stage in stages if schedule._has_backward and _scale_up_earlier_gradients(schedule, stage)
+    ]
     try:
-        result = original(self, *args, **kwargs)
+        result = run()
     except Exception:  # the job may skip this batch and use the gradients that it has
         for stage in scaled:
-            _scale_back(self, stage)
+            _scale_back(schedule, stage)
         raise
     finally:
         for stage in stages:
             stage._compat_evaluates = False
     for stage in stages:
-        if self._has_backward and not stage._compat_has_divided and _forgets_to_divide(self, stage):
-            stage.scale_grads(self._n_microbatches)
+        if schedule._has_backward and not stage._compat_has_divided and _forgets_to_divide(schedule, stage):
+            stage.scale_grads(schedule._n_microbatches)
             mattered(
                 "pipeline_accumulate", "a stage whose last backward is split would have ignored scale_grads"
             )
@@ -117,16 +139,12 @@ def _keep_sharded_gradients(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    from torch.distributed.fsdp import FSDPModule
-
     kept = {}
     if not fwd_initialized or self._has_backward != bwd_initialized:
-        sharded: list[Any] = [
-            each for stage in stages for each in stage.submod.modules() if isinstance(each, FSDPModule)
-        ]
-        for module in sharded:
-            module.reshard()
-        kept = {p: p.grad for module in sharded for p in module.parameters() if p.grad is not None}
+        held = [each for module in _sharded_modules(stages) for each in _held_parameters(module)]
+        # A step with `finalize_gradients=False` leaves its gradients on the gathered copies.
+        copies = [each._unsharded_param for each in held if hasattr(each, "_unsharded_param")]
+        kept = {p: p.grad for p in [*(each.sharded_param for each in held), *copies] if p.grad is not None}
     for parameter in kept:
         parameter.grad = None  # or the trial backward could add to it
     try:

@@ -3,19 +3,23 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from support.ranks import run_ranks
+from support.ranks import rank_device, run_ranks
 from torch import nn
 from torch._dynamo import compiled_autograd
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import compat
+from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 
 
 @pytest.fixture(autouse=True)
@@ -319,3 +323,44 @@ def train_under_ddp():
 
 def test_ddp_waits_for_no_gradient_that_never_comes():
     run_ranks(train_under_ddp)
+
+
+class Heads(nn.Sequential):
+    @torch.compile(backend="aot_eager")
+    def forward(self, x):
+        return [head(x) for head in self]
+
+
+def train_one_head_on_each_rank():
+    """Returns each parameter's gradient, or None, where the job reduces them itself and under FSDP2."""
+    compat.apply_all()
+    let_fsdp_run_on_cpu()
+    found = []
+    for is_sharded in (False, True):
+        torch.compiler.reset()
+        heads = Heads(*(nn.Linear(1, 1, bias=False) for _ in range(3))).to(rank_device())
+        if is_sharded:
+            fully_shard(heads, mesh=init_device_mesh(rank_device().type, (2,)))
+        heads(torch.full((1,), 4.0, device=rank_device()))[dist.get_rank()].sum().backward()
+        gradients = [head.weight.grad for head in heads]
+        for gradient in [] if is_sharded else gradients:
+            if gradient is not None:
+                dist.all_reduce(gradient.div_(2))
+        found.append([g if g is None else (g.full_tensor() if is_sharded else g).item() for g in gradients])
+    return found
+
+
+def test_zeros_stay_for_a_reduction_that_we_do_not_know():
+    assert run_ranks(train_one_head_on_each_rank) == [[[2, 2, 0], [2, 2, None]]] * 2
+
+
+def receive_a_tensor_that_only_an_unused_result_needs():
+    """A pipeline stage must send a gradient back for it."""
+    compat.apply_all()
+    hidden, extra = (torch.ones(2, requires_grad=True) for _ in range(2))
+    torch.compile(lambda x, y: (x.sin(), y.cos()), backend="aot_eager")(hidden, extra)[0].sum().backward()
+    return extra.grad.tolist()
+
+
+def test_a_received_tensor_keeps_its_zeros():
+    assert run_ranks(receive_a_tensor_that_only_an_unused_result_needs) == [[0, 0]] * 2

@@ -19,6 +19,7 @@ import compat
 
 pytestmark = pytest.mark.skipif(compat.torch_matches("<2.7"), reason="schedules do not scale gradients")
 MICROBATCHES = 6
+BEFORE_2_12 = compat.torch_matches("<2.12")
 
 
 class Job:
@@ -106,22 +107,42 @@ def a_refused_step_leaves_gradients_alone():
     job.run()
 
 
-def an_evaluation_leaves_sharded_gradients_alone():
+def run_sharded(calls, *, scale_grads=True):
     device = rank_device()
     mesh = init_device_mesh(device.type, (1, 2), mesh_dim_names=("stages", "data"))
+    whole, example = nn.Linear(2, 2).to(device), torch.ones(1, 2, device=device)
+    layer = fully_shard(copy.deepcopy(whole), mesh=mesh["data"], reshard_after_forward=False)
+    # Later releases infer the shapes by a trial step, and do so anew after each evaluation.
+    shapes = {"input_args": (example,), "output_args": (whole(example),)} if BEFORE_2_12 else {}
+    stage = pipelining.PipelineStage(layer, 0, 1, device, group=mesh.get_group("stages"), **shapes)
+    schedule = pipelining.ScheduleGPipe(stage, MICROBATCHES, loss_fn=F.mse_loss, scale_grads=scale_grads)
+    x, target = torch.randn(2, MICROBATCHES, 2).to(device)
+    for call in calls:
+        if call == "eval":
+            with torch.no_grad():
+                schedule.eval(x, target=target)
+        elif call == "zero_grad":
+            layer.zero_grad()
+            whole.zero_grad()
+        else:
+            schedule.step(x, target=target, **({"finalize_gradients": False} if call == "defer" else {}))
+            ((1 if scale_grads else MICROBATCHES) * F.mse_loss(whole(x), target)).backward()
+    torch.testing.assert_close(layer.weight.grad.full_tensor(), whole.weight.grad)
+
+
+def an_evaluation_leaves_sharded_gradients_alone():
     for scale_grads in (True, False):
-        whole, example = nn.Linear(2, 2).to(device), torch.ones(1, 2, device=device)
-        layer = fully_shard(copy.deepcopy(whole), mesh=mesh["data"], reshard_after_forward=False)
-        shapes = {"input_args": (example,), "output_args": (whole(example),)}
-        stage = pipelining.PipelineStage(layer, 0, 1, device, group=mesh.get_group("stages"), **shapes)
-        schedule = pipelining.ScheduleGPipe(stage, MICROBATCHES, loss_fn=F.mse_loss, scale_grads=scale_grads)
-        x, target = torch.randn(2, MICROBATCHES, 2).to(device)
-        schedule.step(x, target=target)
-        with torch.no_grad():
-            schedule.eval(x, target=target)
-        schedule.step(x, target=target)
-        (2 * (1 if scale_grads else MICROBATCHES) * F.mse_loss(whole(x), target)).backward()
-        torch.testing.assert_close(layer.weight.grad.full_tensor(), whole.weight.grad)
+        run_sharded(["step", "eval", "step"], scale_grads=scale_grads)
+
+
+def zero_grad_after_an_evaluation_reaches_the_shards():
+    for scale_grads in (True, False):
+        run_sharded(["step", "eval", "zero_grad", "step"], scale_grads=scale_grads)
+
+
+def an_evaluation_leaves_deferred_gradients_alone():
+    run_sharded(["defer", "eval", "step"])
+    run_sharded(["step", "defer", "eval", "step"])
 
 
 def dual_pipe_v_divides_every_stage():
@@ -134,6 +155,10 @@ SCENARIOS = [steps_add_up, zeroed_gradients_are_no_outcome, a_split_backward_is_
 if compat.torch_matches(">=2.9"):
     SCENARIOS += [an_evaluation_leaves_gradients_alone, an_evaluation_leaves_sharded_gradients_alone]
     SCENARIOS += [a_refused_step_leaves_gradients_alone]
+if not BEFORE_2_12:
+    SCENARIOS += [zero_grad_after_an_evaluation_reaches_the_shards]
+if compat.torch_matches(">=2.15"):
+    SCENARIOS += [an_evaluation_leaves_deferred_gradients_alone]
 if compat.torch_matches("==2.9.*"):  # it is new there, and later releases divide by themselves
     SCENARIOS += [dual_pipe_v_divides_every_stage]
 failures, test_scenario = as_tests(SCENARIOS)

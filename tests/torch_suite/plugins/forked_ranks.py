@@ -1,13 +1,15 @@
 """A pytest plugin. Torch's tests spawn new ranks for each test, which then mostly waits for their imports."""
 
 import multiprocessing
+import sys
 
 import pytest
 import torch.multiprocessing
 
 
-def pytest_collection_finish(session):
-    multiprocessing.set_forkserver_preload(sorted({item.module.__name__ for item in session.items}))
+def pytest_collection_finish():
+    helpers = [name for name in sys.modules if name.startswith("torch.testing._internal")]
+    multiprocessing.set_forkserver_preload(["torch._dynamo", *helpers])
     torch.multiprocessing.get_context = lambda method: multiprocessing.get_context("forkserver")
 
 
