@@ -21,6 +21,10 @@ BENCHMARKED = "2.13"
 SIMULATED = "2.11"
 # The releases on which `check` is compared with what real torch does. The packages are used on the last.
 COMPARED = ["2.6", "2.11", "2.16"]
+# The oldest transformers that the `huggingface` extra allows, in place of the newest.
+WITH_OLDEST_TRANSFORMERS = [
+    "transformers==5.17.0" if name.startswith("transformers") else name for name in GROUPS["integration"]
+]
 # The releases whose conda-forge builds carry torch's `test` folder.
 WITH_TESTS = ["2.6", "2.7"]
 
@@ -54,8 +58,10 @@ def add_test_session(minor: str, release: str) -> None:
     @nox.session(name=f"tests-torch{minor}", tags=["tests"], python=PYTHON)
     def tests(session: nox.Session) -> None:
         """Run the suite on one torch release."""
-        with environment(session, f"torch=={release}", *GROUPS["test"], *GROUPS["integration"]) as arguments:
-            everything = minor == INTEGRATION or "--integration" in session.posargs
+        everything = minor == INTEGRATION or "--integration" in session.posargs
+        # Torch 2.6 cannot trace the newest transformers. The short run tests that its blocks run as before.
+        libraries = WITH_OLDEST_TRANSFORMERS if everything and minor == "2.6" else GROUPS["integration"]
+        with environment(session, f"torch=={release}", *GROUPS["test"], *libraries) as arguments:
             selection = [] if everything else ["-m", "every_release or not integration"]
             pytest(session, f"--expect-torch={release}", *selection, *arguments)
 
@@ -112,8 +118,7 @@ def families(session: nox.Session) -> None:
 @nox.session(name="oldest-transformers", python=PYTHON)
 def oldest_transformers(session: nox.Session) -> None:
     """Test `compat.huggingface` on the oldest transformers that its extra allows."""
-    others = [name for name in GROUPS["integration"] if not name.startswith("transformers")]
-    requirements = [f"torch=={TORCH[INTEGRATION]}", "transformers==5.17.0", *GROUPS["test"], *others]
+    requirements = [f"torch=={TORCH[INTEGRATION]}", *GROUPS["test"], *WITH_OLDEST_TRANSFORMERS]
     with environment(session, *requirements) as arguments:
         pytest(session, "tests/huggingface", *arguments)
 

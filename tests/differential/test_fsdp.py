@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import compat
+from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 
 # Wide enough that weights, not the few flags that ride with the gradients, decide the peak.
 WORLD, WIDTH = 2, 63
@@ -192,9 +193,7 @@ class Session:
 
 @functools.cache
 def mesh_of(shape):
-    for name in ("record_event", "wait_event"):  # FSDP2 needs them, and the CPU stream of 2.6 has neither
-        if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *args: None)
+    let_fsdp_run_on_cpu()
     compat.apply("gloo_avg")  # where it is selected, no FSDP2 job on gloo is healthy without it
     return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 

@@ -51,8 +51,8 @@ def test_each_kind_of_batch_has_eagers_gradients_and_blocks_share_their_graphs(c
     model, reference, handle = compiled(tiny("llama", layers=3, use_cache=False))
     for kind, tokens in [("right", 96), ("left", 101), ("packed", 110), ("both", 70)]:
         assert error(model, reference, batch(kind, tokens)) < 1e-5, kind
-    if compat.torch_matches("<2.7"):  # its Dynamo cannot trace transformers' own wrappers
-        assert len(warnings_in(caplog)) == 1
+    if compat.torch_matches("<2.7") and transformers.__version__.startswith("5.27"):
+        assert len(warnings_in(caplog)) == 1  # that Dynamo cannot trace the wrappers of the Hub's kernels
         return
     # For the first length, for all others, and for positions that differ by row.
     assert "3 x LlamaDecoderLayer:\n  compiled; graphs: 3\n" in str(handle)

@@ -12,6 +12,7 @@ from support.ranks import run_ranks
 from support.tiny_models import VOCABULARY, tiny, without_kernels
 
 import compat.huggingface
+from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 
 STEPS = 3
 _ZERO = {
@@ -150,6 +151,7 @@ def allow_fsdp_on_the_cpu():
     """Accelerate ignores the request there, though FSDP2 runs on gloo."""
     from accelerate.state import AcceleratorState, DistributedType
 
+    let_fsdp_run_on_cpu()
     initialize = AcceleratorState.__init__
 
     def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):

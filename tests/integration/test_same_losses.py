@@ -88,6 +88,7 @@ def test_a_compiled_job_is_bit_identical_whichever_side_of_the_save_is_patched(d
     def start(patched):
         torch.compiler.reset()
         compat.apply_all(strict=True) if patched else compat.revert_all()
+        compat.apply("cpu_scatter_add")  # where it is selected, stock's gradient of the embedding is wrong
         job = Job(device)
         job.forward = torch.compile(job.model, fullgraph=True)
         return job

@@ -69,6 +69,7 @@ def uneven_means():
 
 def uneven_means_compiled():
     for rows in (1, 3):
+        torch.compiler.reset()  # stock 2.6 cannot trace a DTensor's mean over a dynamic size
         compare(lambda x: x.mean(0), (logits(rows, 2), Shard(0)), wrap=compiled)
 
 
