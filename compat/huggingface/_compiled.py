@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 from compat._backends import DYNAMO_OPTIONS, backend_for
 from compat._shadow import shadow
 from compat.huggingface._notes import log
+from compat.huggingface._parameter_guards import guard_parameters
 from compat.long_context._entry import backend_with
 from compat.long_context._options import Options
 from compat.long_context._planner import Choice
@@ -97,6 +98,7 @@ class Compiled:
 
         def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
             self.graphs += 1
+            guard_parameters(graph, inputs)
             # A graph from that cache has no plan to report. Inductor's own cache still serves the kernels.
             # And a backward that cannot be compiled must fail now, while the eager code can take over.
             settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.differential import Comparison, jobs
 from torch import nn
@@ -164,7 +164,14 @@ steps = st.fixed_dictionaries(
 )
 
 
+UNFREEZING = {"layers": ["linear"], "side": "head", "container": "tuple", "backend": "aot_eager"}
+
+
 @jobs(10)
+@example(job=UNFREEZING | {"calls": [("freeze", 3)] * 2})
 @given(job=steps)
 def test_compiled_steps(job, comparison):
-    comparison.check_compiled(job, compiled, eager)
+    # Whether the result will be updated is not known when it is returned, so `inductor_aliasing` copies it.
+    is_copied = job["side"] == "copy" and job["backend"] != "aot_eager"
+    result_bytes = max(rows for _, rows in job["calls"]) * 4 * torch.float32.itemsize
+    comparison.check_compiled(job, compiled, eager, copied=is_copied * result_bytes)

@@ -60,6 +60,27 @@ def test_each_kind_of_batch_has_eagers_gradients_and_blocks_share_their_graphs(c
     assert not warnings_in(caplog)
 
 
+@pytest.mark.every_release
+def test_parameters_that_are_unfrozen_later_get_eagers_gradients():
+    model = tiny("llama", layers=2)
+    for part in (model.model.layers[1].mlp, model.model.norm, model.lm_head):
+        part.requires_grad_(False)
+    model, reference, _ = compiled(model)
+    step(model, batch())
+    for each in (model, reference):
+        each.requires_grad_(True).zero_grad()
+    assert error(model, reference, batch()) < 1e-5
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_parameter_that_is_cast_in_place_gets_a_graph_of_its_own():
+    model, _, handle = compiled(tiny("llama", layers=1))
+    step(model, batch())
+    model.model.layers[0].input_layernorm.half()
+    step(model, batch())
+    assert "LlamaDecoderLayer:\n  compiled; graphs: 2\n" in str(handle)
+
+
 def test_under_inductor(device):
     model = tiny("llama", layers=1).to(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     model, reference, handle = compiled(model, backend="inductor", offload=True)

@@ -186,13 +186,14 @@ class Comparison:
         for workers in (self.stock, self.patched, self.plain):
             workers.stop()
 
-    def check(self, job, run, reference, *, tolerance=1e-4, reorders=False, causes=(), peak=True):
+    def check(self, job, run, reference, *, tolerance=1e-4, reorders=False, causes=(), peak=True, copied=0):
         """Hold `run(job)` on each rank to `reference(job)`, which gives each rank's value from one process.
 
         The reference raises for bad input, and patched torch must then refuse whatever stock refuses.
         `tolerance` is for comparing with the reference. `reorders` allows it against stock too, for a job
         in which a patch must reorder a sum. `causes` are texts, one of which an error of patched torch
-        must hold; only a job that stock gets wrong may raise one.
+        must hold; only a job that stock gets wrong may raise one. `copied` is the size in bytes of a
+        copy that the job asks for and stock drops, which the patched peak may hold too.
         """
         want = self.plain.run(reference, job)
         assert not want.hung, "the reference hangs"
@@ -210,7 +211,7 @@ class Comparison:
             changed = difference(patched.values, stock.values, tolerance=tolerance * reorders)
             assert not changed, f"patched torch differs from stock, which is right: {changed}"
             if peak:
-                self._check_peak(job, run, stock, patched)
+                self._check_peak(job, run, stock, patched, copied)
         elif patched.finished:
             event("only patched is right")
             wrong = difference(patched.values, expected, tolerance=tolerance)
@@ -235,15 +236,15 @@ class Comparison:
             patched = self.patched.run(run, job, measure=peak)
         return stock.result(), patched
 
-    def _check_peak(self, job, run, stock, patched):
+    def _check_peak(self, job, run, stock, patched, copied):
         """A first run fills caches, and gloo's threads free some buffers early or late, so it tries again."""
         ours, theirs = max(patched.peaks), max(stock.peaks)
         for _ in range(8):
-            if ours <= PEAK_RATIO * theirs:
+            if ours - copied <= PEAK_RATIO * theirs:
                 return
             ours = min(ours, max(self.patched.run(run, job, measure=True).peaks))
             theirs = max(theirs, *self.stock.run(run, job, measure=True).peaks)
-        assert ours <= PEAK_RATIO * theirs, f"patched torch peaks at {ours} bytes, and stock at {theirs}"
+        assert ours - copied <= PEAK_RATIO * theirs, f"patched peaks at {ours} bytes, and stock at {theirs}"
 
 
 class BadInput(Exception):
