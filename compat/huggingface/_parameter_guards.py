@@ -1,6 +1,6 @@
-"""Compile again when a parameter is unfrozen, cast or resized in place.
+"""Compile again when a parameter or a buffer is unfrozen, cast or laid out anew in place.
 
-Dynamo skips the guards of a module's parameters while its dict of them holds the same objects.
+Dynamo skips the guards of a module's tensors while its dict of them holds the same objects.
 """
 
 import functools
@@ -19,6 +19,9 @@ def _add_guard(builder: Any, guard: Any, traced: dict[str, object]) -> None:
 def guard_parameters(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
     """Call this from a backend."""
     for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if isinstance(value, torch.nn.Parameter):
-            traced = {"requires_grad": value.requires_grad, "dtype": value.dtype, "shape": (*value.shape,)}
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        if is_parameter or (isinstance(value, torch.Tensor) and "_buffers_" in node.name):
+            traced = {"requires_grad": value.requires_grad, "dtype": value.dtype}
+            if is_parameter:  # a buffer's sizes may vary in one graph
+                traced |= {"shape": (*value.shape,), "stride()": value.stride()}
             install_guard(node._dynamo_source.make_guard(functools.partial(_add_guard, traced=traced)))

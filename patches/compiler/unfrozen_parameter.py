@@ -1,39 +1,63 @@
 """A parameter that is unfrozen after its module was compiled silently gets no gradient.
 
 Dynamo skips the guards of the tensors in a dict that has not changed, such as a module's parameters, and so
-keeps a graph that computes no gradient for them. We add a guard that it cannot skip, only for a tensor that
-was frozen in a graph with gradients on. One that is frozen later needs none, as autograd drops its gradient.
+keeps a graph that computes no gradient for them. We add a guard that it cannot skip, only where the graph
+depends on the flag: for a frozen tensor that it uses with gradients on, and for one whose flag the code
+reads. Any other that is frozen later needs none, as autograd drops its gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat._engine.versions import torch_matches
 
 
-def _records_gradients(output_graph: Any) -> bool:
-    if torch.is_grad_enabled():
-        return True
-    # Guards that are loaded from a file come without their graph.
-    graph = getattr(output_graph, "graph", None)
-    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled) if graph else []
-    return any(node.args[0] for node in switches)
+def _guard_in_python(builder: Any, guard: Any) -> None:
+    code = [f"{builder.arg_ref(guard)} is {builder.get(guard.name)}"]
+    builder.add_python_lambda_leaf_guard_to_root(code, code)
 
 
-def _also_guard_frozen(original: Callable[..., None], self: Any, guard: Any, value: Any = None) -> None:
-    from torch._dynamo.source import LocalSource
-    from torch.utils.weak import TensorWeakRef
+def _guard_flag(source: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, ChainedSource
 
-    original(self, guard, value)
-    tensor = value() if isinstance(value, TensorWeakRef) else None
-    if tensor is None or isinstance(guard.originating_source, LocalSource):
-        return
-    is_frozen = not tensor.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
-    if is_frozen and _records_gradients(self.check_fn_manager.output_graph):
-        code = [f"not {self.arg_ref(guard)}.requires_grad"]
-        self.add_python_lambda_leaf_guard_to_root(code, code)
+    if isinstance(source, ChainedSource) and source.subguards_allowed():
+        # Torch 2.6 skips the guards of a tensor's attributes too.
+        check = _guard_in_python if torch_matches("<2.7") else GuardBuilder.CONSTANT_MATCH
+        install_guard(AttrSource(source, "requires_grad").make_guard(check))
+
+
+def _recorded_by_autograd(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
+    modes = [torch.is_grad_enabled()]
+    for node in graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            modes[-1] = node.args[0]
+        elif node.target is torch.autograd.grad_mode._enter_inference_mode:
+            modes.append(not node.args[0])
+        elif node.target is torch.autograd.grad_mode._exit_inference_mode:
+            modes.pop()
+        elif modes[-1] and node.target not in ("detach", torch._C._autograd._get_data_attr):
+            yield node
+
+
+def _guard_frozen_inputs(original: Callable[..., Any], self: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    recorded = set() if self.export else set(_recorded_by_autograd(gm.graph))
+    for node in gm.graph.find_nodes(op="placeholder"):
+        value, argument = node.meta.get("example_value"), node.meta.get("grapharg")
+        if isinstance(value, torch.Tensor) and argument and not argument.pass_arg_as_tensor:
+            is_frozen = not value.requires_grad and (value.is_floating_point() or value.is_complex())
+            if is_frozen and not recorded.isdisjoint(node.users):
+                _guard_flag(argument.source)
+    return original(self, gm, *args, **kwargs)
+
+
+def _guard_flag_that_is_read(original: Callable[..., Any], self: Any, tx: Any) -> Any:
+    if not tx.export:
+        _guard_flag(self.source)
+    return original(self, tx)
 
 
 def _probe() -> torch.Tensor | None:
@@ -50,7 +74,13 @@ PATCH = Patch(
     summary="A parameter that is unfrozen after compiling gets no gradient",
     range=">=2.6,<2.12",
     upstream="https://github.com/pytorch/pytorch/issues/139476",
-    edits=(Wrap("torch._dynamo.guards:GuardBuilder.TENSOR_MATCH", _also_guard_frozen),),
+    edits=(
+        Wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", _guard_frozen_inputs),
+        Wrap(
+            "torch._dynamo.variables.tensor:TensorVariable.method_attr_requires_grad",
+            _guard_flag_that_is_read,
+        ),
+    ),
     probe=Probe(_probe, [[1.0, 1.0]]),
     changes_compiled_code=True,
 )

@@ -67,7 +67,8 @@ LAYERS = {
     "target": with_target,
     "own generator": lambda model, x: x + model.own.randint(0, 3),
     "seeded draw": lambda model, x: seeded_draw(x),
-    "seeded draw in cond": lambda model, x: torch.cond(x.sum() > 0, seeded_draw, torch.neg, (x,)),
+    # A norm's sum is zero, so a test of the sum would choose the branch by rounding.
+    "seeded draw in cond": lambda model, x: torch.cond(x[0, 0] > 0, seeded_draw, torch.neg, (x,)),
     "graph break": lambda model, x: torch._dynamo.graph_break() or x,
 }
 SIDE_RESULTS = {

@@ -73,10 +73,30 @@ def test_parameters_that_are_unfrozen_later_get_eagers_gradients():
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
-def test_a_parameter_that_is_cast_in_place_gets_a_graph_of_its_own():
+def test_a_buffer_that_is_trained_later_gets_eagers_gradient():
+    model = tiny("llama", layers=1)
+    norm = model.model.layers[0].input_layernorm
+    norm.register_buffer("weight", norm._parameters.pop("weight").detach())
+    model, reference, _ = compiled(model)
+    step(model, batch())
+    ours, eagers = (
+        each.model.layers[0].input_layernorm.weight.requires_grad_() for each in (model, reference)
+    )
+    for each in (model, reference):
+        step(each, batch())
+    torch.testing.assert_close(ours.grad, eagers.grad)
+
+
+def lay_out_by_column(block):
+    weight = block.mlp.up_proj.weight
+    weight.data = weight.data.t().contiguous().t()
+
+
+@pytest.mark.parametrize("change", [lambda block: block.input_layernorm.half(), lay_out_by_column])
+def test_a_parameter_that_changes_in_place_gets_a_graph_of_its_own(change):
     model, _, handle = compiled(tiny("llama", layers=1))
     step(model, batch())
-    model.model.layers[0].input_layernorm.half()
+    change(model.model.layers[0])
     step(model, batch())
     assert "LlamaDecoderLayer:\n  compiled; graphs: 2\n" in str(handle)
 

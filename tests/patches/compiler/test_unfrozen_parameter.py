@@ -69,3 +69,58 @@ def test_a_job_that_stock_gets_right_compiles_once(is_trained, device):
         with torch.set_grad_enabled(is_trained):
             compiled(torch.ones(4, device=device))
     assert counter.frame_count == 1
+
+
+def under_no_grad(layer, x):
+    with torch.no_grad():
+        return layer(x)
+
+
+def under_inference_mode(layer, x):
+    with torch.inference_mode():
+        return layer(x)
+
+
+@pytest.mark.skipif(compat.torch_matches(">=2.12"), reason="torch itself compiles again")
+@pytest.mark.parametrize(
+    "teach",
+    [
+        under_no_grad,
+        under_inference_mode,
+        lambda layer, x: x @ layer.weight.detach(),
+        lambda layer, x: x @ layer.weight.data,
+    ],
+    ids=["no_grad", "inference_mode", "detach", "data"],
+)
+def test_unfreezing_a_teacher_compiles_nothing(teach, device):
+    teacher, student = (nn.Linear(4, 4).to(device) for _ in range(2))
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(lambda x: student(x) - teach(teacher, x), backend=counter, fullgraph=True)
+    for requires_grad in (False, True):
+        teacher.requires_grad_(requires_grad)
+        compiled(torch.ones(4, device=device))
+    assert counter.frame_count == 1
+
+
+def test_a_penalty_on_the_trained_parameters_follows_freezing(device):
+    layer = nn.Linear(4, 4).to(device)
+
+    def penalty():
+        return sum(each.square().sum() for each in layer.parameters() if each.requires_grad)
+
+    compiled = torch.compile(penalty, backend="aot_eager", fullgraph=True)
+    for requires_grad in (True, False, True):
+        layer.weight.requires_grad_(requires_grad)
+        torch.testing.assert_close(compiled(), penalty())
+
+
+def test_inputs_that_dynamo_turns_into_tensors():
+    settings = {"array": torch.ones(2).numpy()}
+
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def scaled(x):
+        return x * torch.from_numpy(settings["array"]) * settings["rate"]
+
+    for rate in (2.0, 3.0):
+        settings["rate"] = rate
+        assert scaled(torch.ones(2, requires_grad=True)).tolist() == [rate] * 2
