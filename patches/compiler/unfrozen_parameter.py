@@ -39,7 +39,7 @@ def _recorded_by_autograd(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
             modes.append(not node.args[0])
         elif node.target is torch.autograd.grad_mode._exit_inference_mode:
             modes.pop()
-        elif modes[-1] and node.target not in ("detach", torch._C._autograd._get_data_attr):
+        elif modes[-1] and node.target not in ("detach", torch._C._autograd._get_data_attr):  # type: ignore[attr-defined]
             yield node
 
 

@@ -14,13 +14,15 @@ import transformers
 from peak import peak_bytes
 from support import families
 from support.compiling import relative_error
-from support.tiny_models import LAYERS, VOCABULARY, batch, error, step, tiny, without_kernels
+from support.tiny_models import HEADS, LAYERS, VOCABULARY, batch, error, step, tiny, without_kernels
 from torch.utils.checkpoint import checkpoint
 
 import compat
 import compat.huggingface
 
 CPU = torch.device("cpu")
+# On torch 2.6 the CPU's fused attention takes no grouped queries, and dense scores would decide the peak.
+FUSED = {"num_key_value_heads": HEADS} if compat.torch_matches("<2.7") else {}
 
 
 def compiled(model, **options):
@@ -244,7 +246,7 @@ def test_a_loss_that_does_more_with_the_logits_gets_them():
 
 
 def test_full_logits_leave_no_room_to_save_attention():
-    model = checkpointed(tiny("llama", vocab_size=2000))
+    model = checkpointed(tiny("llama", vocab_size=2000, **FUSED))
     model.loss_function = lambda logits, **_: logits.logsumexp(-1).mean()
     model, _, handle = compiled(model)
     for _ in range(2):
@@ -412,7 +414,7 @@ def test_checkpointing_costs_nothing():
 @pytest.mark.parametrize("chunk_tokens", ["auto", None])
 def test_the_first_step_peaks_no_higher_than_checkpointing(chunk_tokens):
     """The blocks choose what to save before the head has a plan."""
-    deep = checkpointed(tiny("llama", layers=48, vocab_size=2000))
+    deep = checkpointed(tiny("llama", layers=48, vocab_size=2000, **FUSED))
     model, reference, _ = compiled(deep, chunk_tokens=chunk_tokens)
     inputs = batch("none", tokens=256, rows=1)
     gc.collect()  # garbage that is freed during the step would lower its peak
