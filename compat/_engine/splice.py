@@ -51,6 +51,14 @@ def _parse(lines: list[str], name: str) -> ast.FunctionDef:
     return tree
 
 
+def _give_a_line(statement: Any) -> None:
+    """`ast.unparse` needs one on each statement. `fix_missing_locations` would visit each expression too."""
+    statement.lineno = 1
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for inner in getattr(statement, block, ()):
+            _give_a_line(inner)
+
+
 def _compile(tree: ast.FunctionDef, function: FunctionType, stock: CodeType) -> CodeType:
     # The function keeps its `__doc__`, and printing a long docstring would slow our start.
     for node in (tree, tree.body[0]):
@@ -70,7 +78,8 @@ def _compile(tree: ast.FunctionDef, function: FunctionType, stock: CodeType) -> 
     scopes = ["_closure"] * bool(free) + classes[-1:]
     # The function keeps its first line, by which Dynamo orders its guards. Each scope takes two lines.
     padding = "\n" * (stock.co_firstlineno - 1 - 2 * len(scopes))
-    source = padding + ast.unparse(ast.fix_missing_locations(scoped)) + "\n"
+    _give_a_line(scoped)
+    source = padding + ast.unparse(scoped) + "\n"
     # The stock path stays in front, since Dynamo decides by prefix which files it traces.
     filename = f"{stock.co_filename}<compat {next(_serial)}>"
     flags = stock.co_flags & __future__.annotations.compiler_flag
