@@ -186,6 +186,9 @@ def min_cut(name, backend):
 
 
 def skipped_frames(name, backend):
+    if compat.torch_matches("<2.7"):
+        pytest.skip("after a graph break, stock torch 2.6 loses the fields of transformers' outputs")
+
     def build():
         model = hf_model(name)
         mlp = (model.transformer.h if name == "gpt2" else model.model.layers)[0].mlp
