@@ -21,9 +21,11 @@ _ZERO = {
     "gradient_clipping": "auto",
 }
 _SMALL_BUCKETS = {"reduce_bucket_size": 10**4, "allgather_bucket_size": 10**4}
+# On the CPU, 2.6 takes a second gather for an in-place change of the saved weights.
+_RESHARDS = torch.cuda.is_available() or compat.torch_matches(">=2.7")
 PARALLELISM = {
     "ddp": {},
-    "fsdp2": {"fsdp": True, "fsdp_config": {"version": 2}},
+    "fsdp2": {"fsdp": True, "fsdp_config": {"version": 2, "reshard_after_forward": _RESHARDS}},
     "zero2": {"deepspeed": _ZERO | {"zero_optimization": {"stage": 2, **_SMALL_BUCKETS}}},
     "zero3": {
         "deepspeed": _ZERO

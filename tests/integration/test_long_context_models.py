@@ -15,6 +15,7 @@ from compat.long_context import plans
 transformers = pytest.importorskip("transformers")
 
 LOSS = "ForCausalLM"  # GPT-2 does not name its loss, and the warning about that breaks the graph
+workloads.skip_unless_whole_models_compile()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox", "gpt2"])

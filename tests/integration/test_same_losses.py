@@ -6,6 +6,7 @@ import torch.distributed.checkpoint as dcp
 from deepspeed_on_cpu import prepare_deepspeed
 from healthy_jobs import Job
 from support.ranks import rank_device, run_ranks
+from support.workloads import skip_unless_whole_models_compile
 
 import compat
 
@@ -47,6 +48,7 @@ def train_zero3(patched):
 
 def test_stock_engine_compile_on_zero3():
     pytest.importorskip("deepspeed")
+    skip_unless_whole_models_compile()
     stock, patched = run_ranks(train_zero3, False), run_ranks(train_zero3, True)
     assert stock[0][-1] < stock[0][0]
     torch.testing.assert_close(patched, stock, rtol=1e-6, atol=0)
@@ -74,6 +76,7 @@ def train_gpt2_with_dropout(device):
 def test_hugging_face_model_with_dropout_under_inductor(any_plan_gains, device):
     from compat.long_context import plans
 
+    skip_unless_whole_models_compile()
     stock = train_gpt2_with_dropout(device)
     compat.apply_all(strict=True)
     compat.apply("min_cut", min_sequence=32)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support.workloads import skip_unless_whole_models_compile
 from support.zero3 import (
     assert_same_training,
     check_against_eager,
@@ -186,8 +187,7 @@ def min_cut(name, backend):
 
 
 def skipped_frames(name, backend):
-    if compat.torch_matches("<2.7"):
-        pytest.skip("after a graph break, stock torch 2.6 loses the fields of transformers' outputs")
+    skip_unless_whole_models_compile()
 
     def build():
         model = hf_model(name)

@@ -36,8 +36,16 @@ class Scale:
         return cls(device, torch.float32, tokens=4096, width=128, heads=2, vocabulary=1024)
 
 
+def skip_unless_whole_models_compile():
+    if compat.torch_matches("<2.7") and not pytest.importorskip("transformers").__version__.startswith("4."):
+        pytest.skip(
+            "stock torch 2.6 raises when it compiles a whole model of transformers 5", allow_module_level=True
+        )
+
+
 def hugging_face(scale, family, kind="CausalLM", attention="sdpa", dtype=None, **changes):
     transformers = pytest.importorskip("transformers")
+    skip_unless_whole_models_compile()
     sizes = {
         "vocab_size": scale.vocabulary,
         "hidden_size": scale.width,
