@@ -77,6 +77,7 @@ def test_hugging_face_model_with_dropout_under_inductor(any_plan_gains, device):
     from compat.long_context import plans
 
     skip_unless_whole_models_compile()
+    compat.apply("cpu_scatter_add")  # where it is selected, stock's gradient of the embedding is wrong
     stock = train_gpt2_with_dropout(device)
     compat.apply_all(strict=True)
     compat.apply("min_cut", min_sequence=32)
