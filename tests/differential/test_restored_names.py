@@ -119,6 +119,9 @@ VIEWS = {
     "last base": functools.partial(of_subclass, bases=[Sized, None]),
 }
 
+# Python refuses a call without a required parameter, so code that takes `pid` for `error_pid` must differ.
+MUST_DIFFER = {("torch.multiprocessing.spawn:ProcessException.__init__", "code")}
+
 
 def look(job):
     target, view = job
@@ -131,7 +134,7 @@ def test_a_public_name_looks_as_on_stock_torch(view, comparison):
     changed = {}
     for target in PUBLIC:
         stock, patched = (side.run(look, (target, view)) for side in (comparison.stock, comparison.patched))
-        if stock.finished and patched.values != stock.values:
+        if stock.finished and patched.values != stock.values and (target, view) not in MUST_DIFFER:
             changed[target] = patched.error or patched.values, stock.values
     assert changed == {}
 
