@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from compat._engine import outcomes, versions
+from compat._engine import outcomes, own_frames, versions
 from compat._engine.activation import Activation, has_compiled_functions, log
 from compat._engine.cache_key import CacheKeyTag
 from compat._engine.declaration import Patch, edits_here, parse_options
@@ -76,6 +76,8 @@ def revert(name: str) -> None:
             activation.undo()
         if not any(other.patch.changes_compiled_code for other in activations()):
             _cache_key_tag.detach()
+        if not _active:
+            own_frames.stop_skipping()
 
 
 def revert_all() -> None:
@@ -169,7 +171,7 @@ def _switch_on(wanted: list[tuple[Patch, Any]], *, replace: bool, strict: bool) 
     importlib.import_module("torch.compiler.config")
     for patch, _ in wanted:
         if patch.name in _skipped_by_caller or _state_when_off(patch, version)[0] is State.AVAILABLE:
-            _watch(edit.module for edit in edits_here(patch))
+            _watch([own_frames.MODULE, *(edit.module for edit in edits_here(patch))])
     with _lock:
         changed = [patch for patch, options in wanted if _activate(patch, options, replace, version)]
         current = [_active[patch.name] for patch, _ in wanted if patch.name in _active]
@@ -206,6 +208,7 @@ def _activate(patch: Patch, options: Any, replace: bool, version: str) -> bool:
     except PatchError as error:
         activation.fail(str(error))
     activation.advance(_loaded)
+    _skip_own_frames()
     return not activation.failure
 
 
@@ -225,6 +228,15 @@ def _on_import(name: str, module: ModuleType) -> None:
         _loaded.add(name)
         for activation in list(_active.values()):
             activation.advance(_loaded)
+        _skip_own_frames()
+
+
+def _skip_own_frames() -> None:
+    if _active and own_frames.MODULE in _loaded:
+        try:
+            own_frames.skip()
+        except Exception as error:  # this runs inside other people's imports
+            _warn_once(f"torch.compile may take the patches for code of yours: {error}")
 
 
 def _fingerprints_for_cache() -> list[str]:

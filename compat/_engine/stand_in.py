@@ -7,6 +7,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 Function = Callable[..., Any]
+# The file name of the code that has the parameters of its original.
+GENERATED = "<compat stand-in>"
 
 
 class StandIn:
@@ -46,7 +48,7 @@ def _code_like(code: CodeType) -> CodeType:
         parameters.insert(code.co_posonlyargcount, "/")
     passed = [*positional, rest, *(f"{name}={name}" for name in keyword), options]
     source = f"lambda _call: lambda {', '.join(parameters)}: _call({', '.join(passed)})"
-    made: CodeType = eval(compile(source, "<compat stand-in>", "eval"))(None).__code__
+    made: CodeType = eval(compile(source, GENERATED, "eval"))(None).__code__
     return made.replace(co_name=code.co_name)
 
 
