@@ -22,12 +22,33 @@ def _guard_in_python(builder: Any, guard: Any) -> None:
 
 def _guard_flag(source: Any) -> None:
     from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, ChainedSource
+    from torch._dynamo.source import AttrSource, ChainedSource, GlobalSource
 
-    if isinstance(source, ChainedSource) and source.subguards_allowed():
+    if isinstance(source, ChainedSource | GlobalSource) and source.subguards_allowed():
         # Torch 2.6 skips the guards of a tensor's attributes too.
         check = _guard_in_python if torch_matches("<2.7") else GuardBuilder.CONSTANT_MATCH
         install_guard(AttrSource(source, "requires_grad").make_guard(check))
+
+
+def _guard_flags_behind(tensor: Any) -> None:
+    """Of the inputs that decide whether this traced tensor needs a gradient."""
+    if tensor.source:
+        return _guard_flag(tensor.source)
+    node = tensor.as_proxy().node
+    recorded, pending, seen = set(_recorded_by_autograd(node.graph)), [node], {node}
+    while pending:
+        node = pending.pop()
+        if (argument := node.meta.get("grapharg")) and _may_need_a_gradient(node):
+            _guard_flag(argument.source)
+        elif node in recorded:
+            pending += [each for each in node.all_input_nodes if each not in seen]
+            seen.update(node.all_input_nodes)
+
+
+def _may_need_a_gradient(placeholder: torch.fx.Node) -> bool:
+    value, argument = placeholder.meta.get("example_value"), placeholder.meta.get("grapharg")
+    is_given = isinstance(value, torch.Tensor) and argument and not argument.pass_arg_as_tensor
+    return bool(is_given and (value.is_floating_point() or value.is_complex()))  # type: ignore[union-attr]
 
 
 def _recorded_by_autograd(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
@@ -43,21 +64,41 @@ def _recorded_by_autograd(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
             yield node
 
 
+def _same_tensors(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
+    """An op in place, or a cast that changes nothing, returns its operand even without gradients."""
+    yield node
+    for user in node.users:
+        if user.meta.get("example_value") is node.meta["example_value"]:
+            yield from _same_tensors(user)
+
+
 def _guard_frozen_inputs(original: Callable[..., Any], self: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
     recorded = set() if self.export else set(_recorded_by_autograd(gm.graph))
     for node in gm.graph.find_nodes(op="placeholder"):
-        value, argument = node.meta.get("example_value"), node.meta.get("grapharg")
-        if isinstance(value, torch.Tensor) and argument and not argument.pass_arg_as_tensor:
-            is_frozen = not value.requires_grad and (value.is_floating_point() or value.is_complex())
-            if is_frozen and not recorded.isdisjoint(node.users):
-                _guard_flag(argument.source)
+        is_frozen = _may_need_a_gradient(node) and not node.meta["example_value"].requires_grad
+        if is_frozen and any(not recorded.isdisjoint(each.users) for each in _same_tensors(node)):
+            _guard_flag(node.meta["grapharg"].source)
     return original(self, gm, *args, **kwargs)
 
 
 def _guard_flag_that_is_read(original: Callable[..., Any], self: Any, tx: Any) -> Any:
     if not tx.export:
-        _guard_flag(self.source)
+        _guard_flags_behind(self)
     return original(self, tx)
+
+
+def _guard_frozen_operands(original: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """If no operand needs a gradient, the graph has the Function's forward alone, which may detach them."""
+    from torch._dynamo.variables import TensorVariable
+
+    for operand in args if torch.is_grad_enabled() and not tx.export else ():
+        if (
+            isinstance(operand, TensorVariable)
+            and not operand.requires_grad
+            and operand.dtype.is_floating_point
+        ):
+            _guard_flags_behind(operand)
+    return original(self, tx, args, kwargs)
 
 
 def _probe() -> torch.Tensor | None:
@@ -76,6 +117,7 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/139476",
     edits=(
         Wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", _guard_frozen_inputs),
+        Wrap("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply", _guard_frozen_operands),
         Wrap(
             "torch._dynamo.variables.tensor:TensorVariable.method_attr_requires_grad",
             _guard_flag_that_is_read,

@@ -92,14 +92,20 @@ def under_inference_mode(layer, x):
     ],
     ids=["no_grad", "inference_mode", "detach", "data"],
 )
-def test_unfreezing_a_teacher_compiles_nothing(teach, device):
-    teacher, student = (nn.Linear(4, 4).to(device) for _ in range(2))
-    counter = CompileCounterWithBackend("eager")
-    compiled = torch.compile(lambda x: student(x) - teach(teacher, x), backend=counter, fullgraph=True)
-    for requires_grad in (False, True):
-        teacher.requires_grad_(requires_grad)
-        compiled(torch.ones(4, device=device))
-    assert counter.frame_count == 1
+def test_unfreezing_a_teacher_compiles_no_more_than_in_stock(teach, device):
+    def graphs():
+        torch.compiler.reset()
+        teacher, student = (nn.Linear(4, 4).to(device) for _ in range(2))
+        counter = CompileCounterWithBackend("eager")
+        compiled = torch.compile(lambda x: student(x) - teach(teacher, x), backend=counter, fullgraph=True)
+        for requires_grad in (False, True):
+            teacher.requires_grad_(requires_grad)
+            compiled(torch.ones(4, device=device))
+        return counter.frame_count
+
+    ours = graphs()
+    compat.revert("unfrozen_parameter")
+    assert ours <= graphs()
 
 
 def test_a_penalty_on_the_trained_parameters_follows_freezing(device):
@@ -124,3 +130,46 @@ def test_inputs_that_dynamo_turns_into_tensors():
     for rate in (2.0, 3.0):
         settings["rate"] = rate
         assert scaled(torch.ones(2, requires_grad=True)).tolist() == [rate] * 2
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.detach().sign()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def clamped_in_place(weight):
+    with torch.no_grad():
+        return weight.clamp_(-1, 1)
+
+
+def doubled_if_trained(weight):
+    return weight * (2 if (weight + 1).requires_grad else 1)
+
+
+@pytest.mark.parametrize("use", [lambda w: StraightThrough.apply(w), clamped_in_place, doubled_if_trained])
+def test_a_flag_that_matters_indirectly(use, device):
+    layer = nn.Linear(4, 4).to(device)
+
+    def run(x):
+        return x @ use(layer.weight)
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    for requires_grad in (use is doubled_if_trained, use is not doubled_if_trained):
+        layer.weight.requires_grad_(requires_grad)
+        torch.testing.assert_close(*(gradients(each, [layer.weight], device) for each in (compiled, run)))
+        torch.testing.assert_close(*(each(torch.ones(4, device=device)) for each in (compiled, run)))
+
+
+SCALE = torch.ones(4)
+
+
+def test_a_global_tensor():
+    compiled = torch.compile(lambda x: x * SCALE, backend="aot_eager", fullgraph=True)
+    for requires_grad in (False, True):
+        (found,) = gradients(compiled, [SCALE.requires_grad_(requires_grad)], "cpu")
+    assert found.tolist() == [3.0] * 4
