@@ -114,7 +114,9 @@ def _around_the_switch(tree: ast.FunctionDef, hook: str) -> None:
 
 def _around_the_forward(tree: ast.FunctionDef, hook: str) -> None:
     """C++ turns gradients off for it. A checkpoint first notes the cache's setting, then enters `no_grad`."""
-    switch = f"if cls.__name__ != 'CheckpointFunction': {hook}(False)"
+    # Dynamo traces this method when a module holds it, and fails on the name of a class.
+    is_ours = "not torch.compiler.is_dynamo_compiling() and cls.__name__ != 'CheckpointFunction'"
+    switch = f"if {is_ours}: {hook}(False)"
     before, guarded = ast.parse(f"{switch}\ntry: pass\nfinally: {hook}()").body
     assert isinstance(guarded, ast.Try)
     guarded.body, tree.body = tree.body, [before, guarded]

@@ -162,3 +162,14 @@ def test_what_notes_the_setting_sees_that_of_the_job():
             block(y)
     y.backward()
     assert seen[1:] == [True, True]
+
+
+def test_a_compiled_module_that_holds_a_functions_apply():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    module = torch.nn.Module()
+    module.twice = Double.apply
+    assert torch.compile(lambda x: module.twice(x), backend="eager")(torch.ones(1)).item() == 2
