@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 _UNITS = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _TOO_LARGE = 2**63
@@ -32,6 +32,8 @@ class Options:
     chunk_tokens: int | Literal["auto"] | None = None
     recompute_attention: bool = False
     peak_memory: int | str | None = None
+    # Such a graph gains only in the whole stack, and shares its mask with the other blocks.
+    is_one_block: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not _is_count(self.min_sequence):

@@ -50,6 +50,7 @@ class Choice:
     # What saving the results of attention takes, or would take.
     attention_bytes: int
     result_bytes: int
+    backward_peak: int
 
 
 def _recipes(options: Options) -> list[Recipe]:
@@ -113,7 +114,7 @@ def _pick(options: Options, trials: Trials, stock: Candidate) -> Candidate:
         if ours.footprint.peak > _NO_LOSS * stock.footprint.peak:
             return ours.noting(f"stock would peak lower, at {format_bytes(stock.footprint.peak)}")
         return ours
-    if reason := why_no_gain(ours.footprint, stock.footprint, ours.step):
+    if not options.is_one_block and (reason := why_no_gain(ours.footprint, stock.footprint, ours.step)):
         return dataclasses.replace(stock, fallbacks=ours.fallbacks).noting(reason)
     return ours
 
@@ -139,7 +140,7 @@ def _analyse(options: Options, partitioner: Partitioner, question: Question | No
     forward = question.forward if question else []
     accept_flat = options.fixes_the_plan or options.peak_memory is not None
     results = read.outputs(partitioner.joint.graph, partitioner.result_count)
-    return Facts(forward, results, find_sequence(forward, accept_flat=accept_flat))
+    return Facts(forward, results, find_sequence(forward, accept_flat=accept_flat), options.is_one_block)
 
 
 @contextlib.contextmanager
@@ -179,5 +180,7 @@ def choose(options: Options, partitioner: Partitioner, *, fused: bool, caveat: s
         needed = ops.count_flops(partitioner.joint)
         graphs = Graphs(chosen.step.forward, chosen.step.backward)
         plan, attention = _describe(chosen, needed), sum(map(hints.nbytes, facts.stream.around_attention))
-        results = sum(map(hints.nbytes, chosen.step.results))
-        return Choice(graphs, plan, chosen.fallbacks, needed > 0, stock.footprint.peak, attention, results)
+        results, in_backward = sum(map(hints.nbytes, chosen.step.results)), chosen.footprint.backward_peak
+        return Choice(
+            graphs, plan, chosen.fallbacks, needed > 0, stock.footprint.peak, attention, results, in_backward
+        )

@@ -21,6 +21,17 @@ class Facts:
     forward: Sequence[Node]
     results: Sequence[Node]
     sequence: TokenSequence
+    is_one_block: bool = False
+
+    @property
+    def shared_inputs(self) -> list[Node]:
+        """Dense masks, of which a copy for each block would cost more than all else that it saves."""
+        inputs = (node for node in self.forward if node.op == "placeholder" and read.rank(node) >= 3)
+        return [
+            node
+            for node in inputs
+            if self.is_one_block and hints.shape(node)[-2:] == (self.sequence.length,) * 2
+        ]
 
     @functools.cached_property
     def ends_in_loss(self) -> bool:

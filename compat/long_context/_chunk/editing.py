@@ -13,7 +13,7 @@ from compat.long_context._chunk.program import Input, Size, Step, Term, Value, d
 
 def body_of(loop: Node) -> Graph:
     """For reading only. Its nodes are the loop's values in order, and then what leads to its outputs."""
-    _, symbols, _, _, text = list[Any](loop.args)
+    _, symbols, *_, text = list[Any](loop.args)
     return _body(text, len(symbols))
 
 
@@ -33,7 +33,7 @@ def _body(text: str, symbol_count: int) -> Graph:
 
 def zero_values(loop: Node, flags: Node, flag_count: int, flag_by_value: Mapping[int, int]) -> None:
     """Make each of these values zero, for all that read it, whenever its entry of `flags` is true."""
-    inputs, symbols, least, count, text = list[Any](loop.args)
+    inputs, symbols, *size, text = list[Any](loop.args)
     program = decode(text)
     input_count = len(program.inputs) + 1
     steps: list[Step] = []
@@ -62,4 +62,4 @@ def zero_values(loop: Node, flags: Node, flag_count: int, flag_by_value: Mapping
         steps=tuple(steps),
         results=rename(program.results),
     )
-    loop.args = ([flags, *inputs], symbols, least, count, encode(edited))
+    loop.args = ([flags, *inputs], symbols, *size, encode(edited))

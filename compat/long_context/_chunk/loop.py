@@ -47,6 +47,11 @@ class Loop:
                     found.append((hints.numel(value), hints.numel(value) // hints.shape(value)[axis.dim]))
         return max(found)
 
+    @property
+    def largest_input(self) -> int:
+        """Its entries, among the inputs that are cut into chunks."""
+        return max((hints.numel(source) for source, axis in self.inputs if axis), default=0)
+
     def scratch_bytes(self, share: float) -> int:
         """What it holds beside its inputs and outputs, when a chunk is this share of the tokens."""
         splits = self._flow.splits

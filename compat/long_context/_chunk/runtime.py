@@ -19,6 +19,11 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def round_down(tokens: int) -> int:
+    """To a power of two, and at least 2."""
+    return 1 << max(tokens, 2).bit_length() - 1
+
+
 def _alignment(length: int) -> int:
     """On CUDA, Inductor copies the whole span of an input that does not start at a multiple of 16 bytes."""
     return 16 if length >= 32 else 1
@@ -29,6 +34,14 @@ class ChunkSize(NamedTuple):
 
     least: int
     count: int = 0  # type: ignore[assignment]
+    # If not 0, `least` is for a batch whose largest input has this many entries at each position.
+    entries: int = 0
+
+    def for_a_batch(self, entries: int) -> "ChunkSize":
+        """More rows need fewer tokens to fill a chunk."""
+        if not self.entries or not entries:
+            return self
+        return self._replace(least=round_down(self.least * self.entries // entries), entries=entries)
 
     def at(self, tokens: int) -> int:
         by_count = _round_up(-(-tokens // self.count), _ROUND) if self.count else 0
@@ -96,7 +109,8 @@ def _fill(
     targets = [
         _unflatten(x, output.window, variables) for x, output in zip(results, program.outputs, strict=True)
     ]
-    lengths = chunk_lengths(tokens, size, program.multiple)
+    entries = max((x.numel() for x, window in zip(inputs, windows, strict=True) if window), default=0)
+    lengths = chunk_lengths(tokens, size.for_a_batch(entries // max(tokens, 1)), program.multiple)
     bodies = bodies_for(text, sources, symbols, set(lengths))
     for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
         chunks = [

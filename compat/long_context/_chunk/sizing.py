@@ -1,19 +1,23 @@
 """Give each loop its size of chunks: the one asked for, or the largest that does not set the peak."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from compat._graph import exact, hints
 from compat.long_context._analysis.sequence import TokenSequence
 from compat.long_context._chunk.loop import Loop
 from compat.long_context._chunk.rewrite import Sized, find_stages
-from compat.long_context._chunk.runtime import ChunkSize
+from compat.long_context._chunk.runtime import ChunkSize, round_down
 from compat.long_context._cost import footprint
 from compat.long_context._cost.footprint import Footprint
 from compat.long_context._cost.step import Step
 
 # A loop may raise the peak by this share for the sake of larger chunks.
 _SLACK = 0.02
+# A graph for all lengths gets the shares that suit a sequence of this many of its smallest chunks.
+_LONG = 32
 
 
 class _Least(NamedTuple):
@@ -47,16 +51,20 @@ class Chunker:
     """Loops with the same program, as in equal blocks, get the same size and so share a compiled body."""
 
     def __init__(self, step: Step, sequence: TokenSequence, fused: bool) -> None:
-        self._step, self._length, self._fused = step, sequence.length, fused
+        self._step, self._sequence, self._fused = step, sequence, fused
         self._stages = find_stages(step.forward, step.backward, sequence, fused)
         self._loops = {loop.text: loop for stages in self._stages for loop in stages.loops}
-        self._scratch: dict[tuple[str, int], int] = {}
+        self._scratch: dict[tuple[str, int, int], int] = {}
+
+    @property
+    def _length(self) -> int:
+        return self._sequence.length
 
     def _sized(self, text: str, size: ChunkSize) -> Sized:
-        tokens = size.at(self._length)
-        if (text, tokens) not in self._scratch:
-            self._scratch[text, tokens] = self._loops[text].scratch_bytes(tokens / self._length)
-        return Sized(size, self._scratch[text, tokens])
+        length = self._length
+        if (key := (text, size.at(length), length)) not in self._scratch:
+            self._scratch[key] = self._loops[text].scratch_bytes(size.at(length) / length)
+        return Sized(size, self._scratch[key])
 
     def _with(self, sizes: Mapping[str, ChunkSize]) -> Chunked:
         forward, backward = (
@@ -74,12 +82,10 @@ class Chunker:
     def _smallest(self, loop: Loop) -> ChunkSize:
         entries, width = loop.widest
         tokens = least_entries(loop.device_type, width) * self._length // entries
-        return ChunkSize(1 << max(tokens, 2).bit_length() - 1)
+        return ChunkSize(round_down(tokens), entries=loop.largest_input // self._length)
 
-    def automatic(self) -> Chunked:
-        """A size is a share of the sequence, so that it suits other lengths than that of this call too."""
-        sizes = {text: self._smallest(loop) for text, loop in self._loops.items()}
-        smallest, chosen = self._with(sizes), dict(sizes)
+    def _largest_shares(self, sizes: Mapping[str, ChunkSize]) -> dict[str, ChunkSize]:
+        smallest, chosen = self._with(sizes), {}
         for text, size in sizes.items():
             allowed = self._sized(text, size).scratch_bytes + smallest.headroom[text]
             allowed += int(_SLACK * smallest.footprint.peak)
@@ -88,4 +94,18 @@ class Chunker:
             chosen[text] = next(
                 (each for each in larger if self._sized(text, each).scratch_bytes <= allowed), size
             )
-        return smallest if chosen == sizes else self._with(chosen)
+        return chosen
+
+    def automatic(self) -> Chunked:
+        """A size is a share of the sequence, so that it suits other lengths than that of this call too."""
+        sizes = {text: self._smallest(loop) for text, loop in self._loops.items()}
+        if len(symbols := exact.symbols(exact.of(self._sequence.size))) != 1:
+            return self._with(self._largest_shares(sizes))
+        # In a short call the weights' gradients set the peak, and leave more room than a long one has.
+        with hints.assuming(dict.fromkeys(symbols, _LONG * max(size.least for size in sizes.values()))):
+            long, step = copy.copy(self), self._step
+            long._step = Step.of(
+                step.forward, step.backward, step.result_count, self._length, step.ends_in_loss
+            )
+            chosen = long._largest_shares(sizes)
+        return self._with(chosen)

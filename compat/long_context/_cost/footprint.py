@@ -20,6 +20,7 @@ class Footprint:
     held: int
     # How far below the peak the step is while each call runs.
     headroom: dict[Node, int]
+    backward_peak: int
 
     @property
     def peak(self) -> int:
@@ -57,4 +58,4 @@ def predict(step: Step, fused: bool) -> Footprint:
         for part in (in_forward, dropped if step.ends_in_loss else kept)
         for node, spare in part.headroom.items()
     }
-    return Footprint(highest, max(in_forward.total, kept.total), held, headroom)
+    return Footprint(highest, max(in_forward.total, kept.total), held, headroom, kept.total)

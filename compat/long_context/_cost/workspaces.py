@@ -39,6 +39,9 @@ def size(node: Node, result_bytes: int) -> int:
     name = read.op_name(node)
     if "scaled_dot_product" in name:
         return _attention(node, name)
+    if name.startswith("compat.attention") and read.tensors(node)[0].is_cuda:
+        # The padding of all rows runs in a second call, whose results are added to those of the first.
+        return _attention(node, name) + result_bytes
     if name.startswith("compat.attention"):
         # Each piece's results are made apart and then copied, and may have a key for each head.
         piece_bytes = hints.nbytes(read.argument(node, "query")) // hints.shape(node)[0]

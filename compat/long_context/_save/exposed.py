@@ -28,7 +28,9 @@ def _is_dense(node: Node) -> bool:
     return all(size == 1 or hints.of(own) == hints.of(cloned) for size, own, cloned in strides)
 
 
-def protect_inputs(forward: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
+def protect_inputs(
+    forward: Sequence[Node], verdicts: Mapping[Node, Verdict], steady: Collection[Node]
+) -> dict[Node, Verdict]:
     """The verdicts, with the readers of each such input saved, or the input copied if that is smaller."""
     in_forward = set(forward)
     readers: dict[Node, list[Node]] = defaultdict(list)
@@ -44,6 +46,7 @@ def protect_inputs(forward: Sequence[Node], verdicts: Mapping[Node, Verdict]) ->
     # Autograd saves the indices only if the table is being trained, and then it is as steady as any weight.
     lookups = [read.operands(node) for node in forward if read.op_name(node) == "embedding"]
     saved_by_autograd |= {_uncast(table) for table, ids in lookups if _uncast(ids) in saved_by_autograd}
+    saved_by_autograd.update(steady)
 
     verdicts = dict(verdicts)
     for value, nodes in readers.items():

@@ -53,12 +53,13 @@ def _would_multiply(forward: Sequence[Node]) -> set[Node]:
 
 def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node, Verdict]:
     """Nodes that are left out are torch's to judge."""
-    forward, waypoints = facts.forward, facts.stream.waypoints
+    # One block is rebuilt from its input.
+    forward, waypoints = facts.forward, set() if facts.is_one_block else facts.stream.waypoints
     # With nothing saved around it, a recomputed attention would pull in every block before it.
     attention = [
         node
         for index, (node, stream) in enumerate(facts.stream.around_attention.items())
-        if can_recompute_attention(node) and (stream or index == 0)
+        if can_recompute_attention(node) and (stream or index == 0 or facts.is_one_block)
     ]
     recomputed_attention = set(attention[: math.ceil(len(attention) * recipe.attention)])
     # The last blocks are the first to be freed, so they are the ones to leave as they are.
@@ -80,7 +81,7 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
             verdicts[node] = Verdict.SAVE
         elif ops.kind(node) is not Kind.REDUCTION:  # small, so torch's reasons to save them stand
             verdicts[node] = Verdict.RECOMPUTE
-    return exposed.protect_inputs(forward, verdicts)
+    return exposed.protect_inputs(forward, verdicts, facts.shared_inputs)
 
 
 def before_padding(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> list[Node]:
