@@ -112,7 +112,7 @@ def families(session: nox.Session) -> None:
     """Try a tiny model of each family in transformers, and write docs/families.md."""
     requirements = [f"torch=={TORCH[INTEGRATION]}", *GROUPS["test"], *GROUPS["integration"]]
     with environment(session, *requirements, "timm") as names:  # for Gemma 3n's image tower
-        session.run("python", "-m", "support.families", *names, env={"PYTHONPATH": "tests"})
+        session.run("python", "-m", "support.families", *names, env={"PYTHONPATH": "tests:examples"})
 
 
 @nox.session(name="oldest-transformers", python=PYTHON)

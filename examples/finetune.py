@@ -35,6 +35,9 @@ def finetune(name: str, tokens: int, steps: int, *, with_compat: bool) -> float:
     dataset = [{"input_ids": part, "labels": part} for part in text.split(tokens)[:-1]]
 
     handle = compat.huggingface.compile(model) if with_compat else None
+    if not with_compat:
+        # Newer releases of transformers deprecate the second name.
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -45,7 +48,6 @@ def finetune(name: str, tokens: int, steps: int, *, with_compat: bool) -> float:
             save_strategy="no",
             disable_tqdm=True,
             use_cpu=not torch.cuda.is_available(),
-            gradient_checkpointing=not with_compat,
         )
         trainer = MeasuringTrainer(model, arguments, train_dataset=dataset)
         trainer.train()

@@ -27,6 +27,7 @@ from simulated_cuda import device as simulated_device
 from support import ranks
 
 import compat
+from compat._engine import registry
 
 simulated_device.configure()
 
@@ -106,3 +107,5 @@ def stock_torch():
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
     compat.revert_all()
+    for name in ("huggingface_masks", "huggingface_zero3"):  # `compat.huggingface.compile` registers them
+        registry.patches.pop(name, None)

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import itertools
+import threading
 import types
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,9 +16,9 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._guards import TracingContext
 
 from compat._backends import DYNAMO_OPTIONS, backend_for
-from compat._shadow import shadow
 from compat.huggingface._notes import log
 from compat.huggingface._parameter_guards import guard_parameters
+from compat.huggingface._plan import Need, Obstacle
 from compat.long_context._entry import backend_with
 from compat.long_context._options import Options
 from compat.long_context._planner import Choice
@@ -24,37 +26,97 @@ from compat.long_context.plan import Plan
 
 # Static and dynamic sizes, one row or several, and each kind of mask: more graphs than torch's limit of 8.
 _MOST_GRAPHS = 64
-UNPLANNED = "no plan was made: torch.compile is switched off, or its backend has no partitioner"
-CompileError = (TorchDynamoException, FailOnRecompileLimitHit)
+_UNPLANNED = Obstacle("no plan was made: torch.compile is switched off, or its backend has no partitioner")
+# Before torch 2.13, Dynamo's settings are those of all threads.
+_settings_lock = threading.RLock()
+
+
+class Refused(Exception):
+    """The function has not run. `is_lasting` says that a later call would fare no better."""
+
+    def __init__(self, obstacle: Obstacle, *, is_lasting: bool = True) -> None:
+        super().__init__(obstacle.reason)
+        self.obstacle, self.is_lasting = obstacle, is_lasting
+
+
+class CannotCompile(Refused):
+    """Torch's verdict, not ours."""
+
+
+class _NotToBeRun(Exception):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Of the graphs that one call compiled, in bytes."""
+    """Of one graph, in bytes."""
 
-    plans: tuple[Plan, ...]
+    plan: Plan
     tokens: int
     # What torch's own partition would peak at.
-    stock_peak: int
-    attention: int
-    # What the code between two graphs is taken to save: all that they return.
-    between: int = 0
+    stock_peak: int = 0
+    attention: int = 0
+    # An input that autograd would not save is saved as a copy, and then not held itself.
+    copied_inputs: int = 0
+    # What it returns beside the stream, such as the keys that it chose for the next block.
+    other_results: int = 0
+    # How far the backward stays below the peak.
+    backward_room: int = 0
 
     @property
     def held(self) -> int:
-        return self.between + sum(sum(plan.saved.values()) for plan in self.plans)
+        return sum(self.plan.saved.values()) - min(self.plan.saved.get("clone", 0), self.copied_inputs)
 
-    @property
-    def peak(self) -> int:
-        return self.held + max(plan.predicted_peak - sum(plan.saved.values()) for plan in self.plans)
+    def scaled(self, tokens: int, fixed: int) -> Need:
+        """For another number of tokens. `fixed` is what surely does not grow with them. It errs high."""
+        held, returned, room = (
+            each * tokens // self.tokens for each in (self.held, self.other_results, self.backward_room)
+        )
+        working = self.plan.predicted_peak - sum(self.plan.saved.values())
+        working += max(working - fixed, 0) * max(tokens - self.tokens, 0) // self.tokens
+        return Need(held, held + working, returned, min(room, self.backward_room))
 
 
-def unbound(forward: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A function and its first arguments. Some releases compile again for each new bound method."""
-    return (forward.__func__, (forward.__self__,)) if isinstance(forward, types.MethodType) else (forward, ())
+@dataclasses.dataclass
+class Call:
+    """What a backend needs to know of the call that it compiles for."""
+
+    tokens: int = 0
+    stream: int = 0
+    copied_inputs: int = 0
+    # Each may refuse: before the graph is compiled, and once it has a plan.
+    check_graph: Callable[[torch.fx.GraphModule], Obstacle | None] = lambda _: None
+    check_cost: Callable[[Cost], Obstacle | None] = lambda _: None
+    only_compiles: bool = False
+    cost: Cost | None = None
+    # How many of its results need a gradient.
+    results: int = 0
 
 
-def cause_of(error: BaseException) -> str:
+_call: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+@torch.compiler.assume_constant_result
+def is_tracing_ours() -> bool:
+    """Dynamo runs this while it traces."""
+    return _call.get() is not None
+
+
+@torch.compiler.assume_constant_result
+def note_results(count: int) -> bool:
+    """Dynamo runs this while it traces."""
+    if call := _call.get():
+        call.results = count
+    return True
+
+
+def refuse_to_run_eagerly() -> None:
+    """For the first line of a compiled function. Torch skips Dynamo under a dispatch mode, or if told to."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise Refused(_UNPLANNED, is_lasting=False)
+
+
+def _cause_of(error: BaseException) -> str:
     """Its first line. The log has the rest."""
     log.debug("compat: huggingface: a part cannot be compiled", exc_info=error)
     lines = str(getattr(error, "inner_exception", error)).strip().splitlines()
@@ -82,55 +144,84 @@ def _patched(config: Any, **settings: Any) -> contextlib.AbstractContextManager[
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
-def _torchs_own_linear() -> contextlib.AbstractContextManager[None]:
-    """ZeRO-3's saves the weight and not a view of it. Dynamo cannot trace it, and our plans do the same."""
-    if torch.nn.functional.linear.__module__.startswith("deepspeed."):
-        return shadow(torch.nn.functional, "linear", torch._C._nn.linear)
-    return contextlib.nullcontext()
+def _needs_a_backward(graph: torch.fx.GraphModule) -> bool:
+    outputs = graph.graph.find_nodes(op="output")[0].all_input_nodes
+    return any(getattr(node.meta.get("example_value"), "requires_grad", False) for node in outputs)
 
 
 class Compiled:
+    """The function is one graph, or is refused before any of it runs."""
+
     def __init__(self, function: Any, name: str, options: Options, arguments: Mapping[str, Any]) -> None:
+        # Of the latest graph that has a backward.
         self.cost: Cost | None = None
         self.graphs = 0
-        self._choices: list[Choice] = []
-        inner = inner_backend(arguments)
-
-        def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
-            self.graphs += 1
-            guard_parameters(graph, inputs)
-            # A graph from that cache has no plan to report. Inductor's own cache still serves the kernels.
-            # And a backward that cannot be compiled must fail now, while the eager code can take over.
-            settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-            # A backward that overwrites what was saved refuses `retain_graph=True`.
-            with _patched(torch._functorch.config, donated_buffer=False, **settings):
-                compiled = inner(graph, inputs)
-            if metadata := TracingContext.get().fw_metadata:
-                metadata.bw_donated_idxs = []  # torch refuses for `None` too
-            return compiled
-
+        self._inner = inner_backend(arguments)
+        self.is_inductor = isinstance(self._inner, torch._TorchCompileInductorWrapper)
         # Dynamo keeps graphs, and which sizes vary, with the code.
         code = function.__code__.replace(co_name=name)
         own = types.FunctionType(code, function.__globals__, name, closure=function.__closure__)
         for_dynamo = {key: value for key, value in arguments.items() if key not in ("backend", "mode")}
         given = arguments.get("options") or {}
         for_dynamo["options"] = {key: given[key] for key in DYNAMO_OPTIONS if key in given} or None
-        self._compiled = torch.compile(
-            own, backend=backend_with(options, backend, self._choices.append), **for_dynamo
-        )
+        for_dynamo["fullgraph"] = True
+        backend = backend_with(options, self._backend, self._observe)
+        self._compiled = torch.compile(own, backend=backend, **for_dynamo)
 
-    def __call__(self, tokens: int, *args: Any) -> Any:
+    def _observe(self, choice: Choice) -> None:
+        call = _call.get()
+        assert call
+        call.cost = Cost(
+            choice.plan,
+            call.tokens,
+            choice.stock_peak,
+            choice.attention_bytes,
+            call.copied_inputs,
+            other_results=max(choice.result_bytes - call.stream, 0) if call.stream else 0,
+            backward_room=max(choice.plan.predicted_peak - choice.backward_peak, 0),
+        )
+        if obstacle := call.check_cost(call.cost):
+            raise Refused(obstacle)
+
+    def _backend(self, graph: torch.fx.GraphModule, inputs: Any) -> Any:
+        call = _call.get()
+        assert call
+        if obstacle := call.check_graph(graph):
+            raise Refused(obstacle)
+        guard_parameters(graph, inputs)
+        # A graph from that cache has no plan to report. Inductor's own cache still serves the kernels.
+        # And a backward that cannot be compiled must fail now, while the eager code can take over.
+        settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+        needs_a_plan = _needs_a_backward(graph)
+        # A backward that overwrites what was saved refuses `retain_graph=True`.
+        with _patched(torch._functorch.config, donated_buffer=False, **settings):
+            compiled = self._inner(graph, inputs)
+        if needs_a_plan and call.cost is None:
+            raise Refused(_UNPLANNED)
+        if metadata := TracingContext.get().fw_metadata:
+            metadata.bw_donated_idxs = []  # torch refuses for `None` too
+        self.graphs, self.cost = self.graphs + 1, call.cost or self.cost
+
+        def run(*inputs: Any) -> Any:
+            if (call := _call.get()) and call.only_compiles:
+                raise _NotToBeRun
+            return compiled(*inputs)
+
+        return run
+
+    def __call__(self, call: Call, *args: Any) -> Any:
         limits = dict.fromkeys(["recompile_limit", "cache_size_limit"], _MOST_GRAPHS)
-        self._choices.clear()
         # DDP would cut the graph at its buckets, though it already gets each block's gradients in time.
         settings = {"optimize_ddp": False, "skip_nnmodule_hook_guards": False, **limits}
-        with _patched(torch._dynamo.config, **settings), _torchs_own_linear():
-            result = self._compiled(*args)
-        if self._choices:
-            plans = tuple(choice.plan for choice in self._choices)
-            stock_peak = max(choice.stock_peak for choice in self._choices)
-            attention = sum(choice.attention_bytes for choice in self._choices)
-            between = sum(choice.result_bytes for choice in self._choices) if len(plans) > 1 else 0
-            self.cost = Cost(plans, tokens, stock_peak, attention, between)
-            self._choices.clear()
-        return result
+        token = _call.set(call)
+        try:
+            with _settings_lock, _patched(torch._dynamo.config, **settings):
+                return self._compiled(*args)
+        except _NotToBeRun:
+            return None
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if isinstance(inner := getattr(error, "inner_exception", None), Refused):
+                raise Refused(inner.obstacle) from None
+            raise CannotCompile(Obstacle(f"it cannot be compiled ({_cause_of(error)})")) from None
+        finally:
+            _call.reset(token)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _Kind = TypeVar("_Kind", bound="Deferred")
-_NEED_NO_VALUES = {
+NEED_NO_VALUES = {
     "shape",
     "dtype",
     "device",
@@ -58,7 +58,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
-        if name in _NEED_NO_VALUES:
+        if name in NEED_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         is_waiting = args and isinstance(args[0], Deferred) and args[0].computed is None

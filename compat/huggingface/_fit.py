@@ -10,10 +10,11 @@ import transformers
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from compat.huggingface import _slabs, _structure
-from compat.huggingface._attention.interfaces import without_masks
-from compat.huggingface._blocks import size_key
-from compat.huggingface._budget import Need, Step, Way
+from compat.huggingface import _edits, _step, _structure
+from compat.huggingface._blocks.kind import size_key
+from compat.huggingface._head import slabs
+from compat.huggingface._notes import Notes
+from compat.huggingface._plan import Batch, Costs, HeadCosts, Need, Way
 from compat.long_context._projection import project
 from compat.long_context.plan import format_bytes
 
@@ -66,7 +67,10 @@ def _calls(structure: _structure.Structure, ids: torch.Tensor) -> dict[Any, tupl
         if len(calls) == len(set(map(size_key, structure.blocks))):
             raise _Seen
 
-    with contextlib.ExitStack() as stack, contextlib.suppress(_Seen), without_masks():
+    _edits.apply()
+    configs = [level.config for level in structure.levels]
+    step = _step.Step(structure.decoder, configs, Notes(set()), saves_memory=True, is_projected=True)
+    with contextlib.ExitStack() as stack, contextlib.suppress(_Seen), _step.running(step):
         for block in structure.blocks:
             stack.callback(block.register_forward_pre_hook(note, with_kwargs=True).remove)
         structure.model(input_ids=ids, use_cache=False)
@@ -83,13 +87,13 @@ def _needs(block: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Way, Need
 
 def _head_peak(layer: Any, hidden: torch.Tensor, labels: torch.Tensor) -> int:
     rows = hidden.flatten(0, 1)
-    if _slabs.saves_memory(rows, layer.weight):
-        return _slabs.cost(rows, layer.weight).peak
+    if slabs.saves_memory(rows, layer.weight):
+        return slabs.cost(rows, layer.weight).plan.predicted_peak
     return project(_HeadWithLoss(layer), (hidden, labels), min_sequence=1, chunk_tokens="auto").predicted_peak
 
 
-def _bytes(module: nn.Module) -> int:
-    return sum(each.numel() * each.element_size() for each in module.parameters())
+def _bytes(weight: nn.Parameter) -> int:
+    return weight.numel() * weight.element_size()
 
 
 def _load_config(name: str) -> Any:
@@ -105,14 +109,14 @@ def fit(name: str, tokens: int, batch: int, dtype: str) -> Fit:
     config, device = _load_config(name), "cuda" if torch.cuda.is_available() else "cpu"
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).train()
-    structure, weights = _structure.find(model), _bytes(model)
+    structure, weights = _structure.find(model), sum(map(_bytes, model.parameters()))
     if not structure.blocks:
         raise ValueError(f"cannot project {name}: it has no blocks")
     for block in structure.blocks:
         if reason := _structure.why_not_compiled(block, structure.decoder):
             raise ValueError(f"cannot project {type(block).__name__} of {name}: {reason}")
     head = model.get_output_embeddings()
-    gradients, of_head, others = structure.gradients(_bytes)
+    gradients = structure.gradients(_bytes)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
             for tensors in (module._parameters, module._buffers):
@@ -127,8 +131,9 @@ def fit(name: str, tokens: int, batch: int, dtype: str) -> Fit:
     needs, plans = [by_size[size_key(block)] for block in structure.blocks], {}
     fixed = weights * (1 + _ADAMS_MOMENTS)
     for plan, (way, offloads) in _PLANS.items():
-        step = Step(needs, gradients, hidden.nbytes, head_peak, of_head, others, offloads)
-        alone, adding = (step.peak([way] * len(needs), accumulating=each) for each in (False, True))
+        step = Batch(batch * tokens, hidden.nbytes, offloads, [None] * len(needs), 0, gradients, False)
+        costs = Costs(step, needs, HeadCosts(head_peak, 0, is_known=True))
+        alone, adding = (costs.peak([way] * len(needs), accumulating=each) for each in (False, True))
         plans[plan] = {"step": alone, "total": fixed + alone, "total_accumulating": fixed + weights + adding}
     setting = (
         f"{name}: {batch} x {tokens} tokens in {dtype}, projected for the kernels of the {device} device"

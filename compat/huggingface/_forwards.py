@@ -8,51 +8,76 @@ from typing import Any
 import torch
 from torch import nn
 
+from compat.huggingface import _transformers
 
-def is_training(module: nn.Module) -> bool:
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def is_training(module: nn.Module, *_: Any) -> bool:
     return module.training and torch.is_grad_enabled()
 
 
 class Forward:
-    """Training steps go to `instead(args, kwargs)`. Other calls, and copies of the module, run as before."""
+    """Calls that `applies` picks go to `instead`. Other calls, and copies of the module, run as before."""
 
-    def __init__(self, module: nn.Module, instead: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        self.module = module
-        self._earlier = vars(module).get("forward")
+    def __init__(
+        self,
+        module: nn.Module,
+        instead: Callable[["Forward", Args, Kwargs], Any],
+        applies: Callable[[nn.Module, Args, Kwargs], bool] = is_training,
+    ) -> None:
+        self.module, self._applies = module, applies
         # Under the user's `torch.compile`, this keeps the parts apart.
         self._instead: Any = torch.compiler.disable(instead)
+        slot = _transformers.forward_slot(module)
+        self._wrap(vars(module).get(slot))
+        current = getattr(module, slot)
 
-        @functools.wraps(getattr(module.forward, "__func__", module.forward))
+        @functools.wraps(getattr(current, "__func__", current))
         def forward(called: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if called is self.module and self._instead and is_training(called):
-                return self._instead(args, kwargs)
-            return self.original(called)(*args, **kwargs)
+            if called is self.module and self._instead and self._applies(called, args, kwargs):
+                return self._instead(self, args, kwargs)
+            if self._earlier is not None and called is self.module:
+                return self._earlier(*args, **kwargs)
+            # Unbound, as Dynamo cannot trace the making of a method.
+            return (self._function or type(called).forward)(called, *args, **kwargs)
 
-        if not isinstance(module.forward, types.MethodType):
+        if not isinstance(current, types.MethodType):
             forward.__wrapped__ = type(module).forward  # type: ignore[attr-defined]
-        self._ours = module.forward = types.MethodType(forward, module)
+        self._ours = vars(module)[slot] = types.MethodType(forward, module)
         vars(module)["_replicate_for_data_parallel"] = types.MethodType(_replicate_for_data_parallel, module)
 
-    def original(self, module: nn.Module | None = None) -> Callable[..., Any]:
-        module = self.module if module is None else module
-        if self._earlier is not None and module is self.module:
-            return self._earlier
-        # Looked up at each call, since FSDP2 changes a module's class.
-        return types.MethodType(getattr(self._earlier, "__func__", type(module).forward), module)
+    def _wrap(self, earlier: Any) -> None:
+        self._earlier, self._function = earlier, getattr(earlier, "__func__", None)
+
+    @property
+    def is_outermost(self) -> bool:
+        return vars(self.module).get(_transformers.forward_slot(self.module)) is self._ours
+
+    def original(self) -> Callable[..., Any]:
+        """The class's is looked up at each call, since FSDP2 changes a module's class."""
+        return self._earlier or types.MethodType(type(self.module).forward, self.module)
 
     def put_back(self) -> None:
-        """`train()` deletes the `forward` of a pretrained model's norms, unless it has a kernel for them."""
-        if self._instead and "forward" not in vars(self.module):
-            self._earlier, self.module.forward = None, self._ours
+        """`train()` and `eval()` delete the `forward` of a module that takes kernels, or bind one there."""
+        slot = _transformers.forward_slot(self.module)
+        found = vars(self.module).get(slot)
+        is_the_classs = getattr(found, "__func__", None) is type(self.module).forward
+        if self._instead and (found is None or is_the_classs or _transformers.is_hub_kernel(found)):
+            self._wrap(found)
+            vars(self.module)[slot] = self._ours
 
     def remove(self) -> None:
         """Under a later wrapper, such as Accelerate's for autocast, ours stays and does nothing."""
-        self._instead = None
-        del self.module._replicate_for_data_parallel
-        if vars(self.module).get("forward") is self._ours:
-            del self.module.forward
-            if self._earlier is not None:
-                self.module.forward = self._earlier
+        self._instead, attributes = None, vars(self.module)
+        attributes.pop("_replicate_for_data_parallel", None)
+        if self.is_outermost:
+            slot = _transformers.forward_slot(self.module)
+            if self._earlier is None and slot == "forward":
+                del attributes[slot]
+            else:
+                attributes[slot] = self.original()
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
@@ -61,3 +86,8 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
         "compat.huggingface does not support nn.DataParallel, which Trainer uses when one process sees "
         "several GPUs: start the job with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
     )
+
+
+def unbound(forward: Any) -> tuple[Callable[..., Any], Args]:
+    """A function and its first arguments. Some releases compile again for each new bound method."""
+    return (forward.__func__, (forward.__self__,)) if isinstance(forward, types.MethodType) else (forward, ())

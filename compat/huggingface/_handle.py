@@ -1,34 +1,16 @@
 """The entry point, and the handle that it returns."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, Literal
 
-from compat.huggingface import _report, _structure
-from compat.huggingface._decoder import Decoder
-from compat.huggingface._head import Head
-from compat.huggingface._notes import Notes
+from compat.huggingface import _edits, _report, _structure, _transformers
+from compat.huggingface._calls import Calls
+from compat.huggingface._notes import log
+from compat.huggingface._report import Report
 from compat.huggingface._settings import Settings
 
 
 class Unsupported(ValueError):
     """A kind of model that `compile` is not for."""
-
-
-class _TrueButNotInCopies:
-    def __reduce__(self) -> Any:
-        return bool, ()
-
-
-@contextlib.contextmanager
-def _gathered_at_once(block: Any) -> Iterator[None]:
-    """Or ZeRO-3's hooks would be inside the graph. Once it has set its hooks, the flag must not change."""
-    is_ours = not hasattr(block, "ds_id") and not hasattr(block, "_z3_leaf")
-    if is_ours:
-        block._z3_leaf = True
-    yield
-    if is_ours and not hasattr(block, "ds_id"):
-        del block._z3_leaf
 
 
 class Handle:
@@ -38,28 +20,26 @@ class Handle:
     """
 
     def __init__(self, structure: _structure.Structure, settings: Settings) -> None:
-        self._notes = Notes()
-        self._head = Head(structure.model, settings, self._notes)
-        self._decoder = Decoder(structure, self._head, settings, self._notes)
-        self._undo = contextlib.ExitStack()
-        for forward in (*self._head.forwards, *self._decoder.forwards):
-            self._undo.callback(forward.remove)
-        for block in structure.blocks:
-            if not self._decoder.kinds[block].is_left_alone:
-                self._undo.enter_context(_gathered_at_once(block))
-        structure.decoder._is_compiled_by_compat = _TrueButNotInCopies()
-        self._undo.callback(delattr, structure.decoder, "_is_compiled_by_compat")
+        self._calls, self._mark = Calls(structure, settings), _edits.Mark(structure.graphs)
+        vars(structure.decoder)[_edits.MARK] = self._mark
+
+    def report(self) -> Report:
+        """Of the latest training step. Printing the handle shows the same."""
+        return _report.make(self._calls)
 
     def remove(self) -> None:
         """Return the model to its own code. A second call does nothing."""
-        self._undo.close()
+        attributes = vars(self._calls.structure.decoder)
+        if attributes.get(_edits.MARK) is self._mark:
+            del attributes[_edits.MARK]
+            self._calls.remove()
 
     def __str__(self) -> str:
-        return _report.describe(self._decoder, self._head, self._notes)
+        return str(self.report())
 
 
 def is_compiled(model: Any) -> bool:
-    return any(getattr(module, "_is_compiled_by_compat", False) for module in model.modules())
+    return any(vars(module).get(_edits.MARK) for module in model.modules())
 
 
 def compile(
@@ -94,4 +74,9 @@ def compile(
         )
     if is_compiled(model):
         raise ValueError("this model is already compiled: call remove() on its handle first")
+    if lost := _transformers.missing():
+        log.warning(
+            "compat: huggingface: this transformers lacks names that we use, so %s", ", and ".join(lost)
+        )
+    _edits.apply()
     return Handle(structure, settings)

@@ -12,6 +12,10 @@ from compat.huggingface._compiled import inner_backend
 from compat.long_context._options import Options, parse_bytes
 
 
+class _OfABlock(Options):
+    is_one_block = True
+
+
 @dataclass(frozen=True)
 class Settings:
     min_sequence: int
@@ -43,6 +47,9 @@ class Settings:
         limit = settings.peak_memory
         return dataclasses.replace(settings, peak_memory=None if limit is None else parse_bytes(limit))
 
-    def for_a_graph(self, recompute_attention: bool) -> Options:
+    def for_a_block(self, recompute_attention: bool) -> Options:
         """The limits on length and memory are the model's to apply, not one graph's."""
-        return Options(1, self.chunk_tokens, recompute_attention)
+        return _OfABlock(1, self.chunk_tokens, recompute_attention)
+
+    def for_the_head(self) -> Options:
+        return Options(1, self.chunk_tokens)

@@ -1,12 +1,17 @@
 """Find the parts of a model by how transformers builds all of them, not by its family."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+from compat.huggingface import _transformers
+
+# The names of towers and their projectors. Gemma 3n looks text up in `embed_vision` too.
+_NOT_FOR_TEXT = re.compile("(?<!embed_)(vision|visual|image|audio|multi_modal)")
 
 
 @dataclass(frozen=True)
@@ -21,11 +26,36 @@ class Structure:
     # Those beside the blocks, such as the last.
     norms: list[nn.Module]
 
-    def gradients(self, bytes_of: Callable[[nn.Module], int]) -> tuple[list[int], int, int]:
-        """Their bytes in each block, in the head, and in all else at the end of the backward."""
+    @property
+    def levels(self) -> list[Any]:
+        """The models that a step passes through, from the outermost."""
+        return list(dict.fromkeys([self.model, *self.callers, self.decoder]))
+
+    @property
+    def is_in_torchs_checkpoints(self) -> bool:
+        wrapped = {each._modules.get("_checkpoint_wrapped_module") for each in self.decoder.modules()}
+        return not wrapped.isdisjoint(self.blocks)
+
+    def graphs(self) -> list[nn.Module]:
+        """The modules that we try to compile, each as a whole. PEFT may replace the head."""
         head = self.model.get_output_embeddings()
-        of_blocks, of_head = list(map(bytes_of, self.blocks)), 0 if head is None else bytes_of(head)
-        others = bytes_of(self.model) - sum(of_blocks) - of_head
+        blocks = [block for block in self.blocks if not why_not_compiled(block, self.decoder)]
+        return blocks if head is None else [*blocks, head]
+
+    @property
+    def width_around_the_decoder(self) -> int:
+        """The entries of each token that other linear layers save, such as one before BERT's head."""
+        inside = {each for part in (self.decoder, *self.graphs()) for each in part.modules()}
+        others = (each for name, each in self.model.named_modules() if not _NOT_FOR_TEXT.search(name))
+        return sum(each.in_features for each in others if isinstance(each, nn.Linear) and each not in inside)
+
+    def gradients(self, bytes_of: Callable[[nn.Parameter], int]) -> tuple[list[int], int, int]:
+        """Their bytes in each block, in the head, and in all else at the end of a backward through text."""
+        head = self.model.get_output_embeddings()
+        of_blocks = [sum(map(bytes_of, block.parameters())) for block in self.blocks]
+        of_head = 0 if head is None else sum(map(bytes_of, head.parameters()))
+        used = (each for name, each in self.model.named_parameters() if not _NOT_FOR_TEXT.search(name))
+        others = max(sum(map(bytes_of, used)) - sum(of_blocks) - of_head, 0)
         weight = getattr(head, "weight", None)
         uses = sum(each is weight for _, each in self.model.named_parameters(remove_duplicate=False))
         # Beside a tied head's own gradient there are the embedding's and their sum.
@@ -35,9 +65,7 @@ class Structure:
 def _blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
     for child in module.children():
         is_named = isinstance(module, nn.ModuleList) and type(child).__name__ in names
-        yield from (
-            [child] if isinstance(child, GradientCheckpointingLayer) or is_named else _blocks(child, names)
-        )
+        yield from ([child] if _transformers.is_block(child) or is_named else _blocks(child, names))
 
 
 def find(wrapped: Any) -> Structure:
@@ -51,7 +79,7 @@ def find(wrapped: Any) -> Structure:
     language_model = model.get_decoder()
     if not isinstance(language_model, PreTrainedModel):  # as BERT's head, which is named `decoder`
         language_model = model
-    blocks = list(_blocks(language_model, set(language_model._no_split_modules or ())))
+    blocks = list(_blocks(language_model, _transformers.block_names(language_model)))
     # A tower for images or sound can lie within the language model, and has a config of its own.
     own = type(language_model.config), type(language_model.config.get_text_config())
     towers = (each for each in language_model.modules() if each in models and type(each.config) not in own)

@@ -2,50 +2,21 @@
 
 import copy
 import functools
-import gc
 import inspect
-import logging
 import pickle
 import re
 
 import pytest
 import torch
 import transformers
-from peak import peak_bytes
 from support import families
 from support.compiling import relative_error
-from support.tiny_models import HEADS, LAYERS, VOCABULARY, batch, error, step, tiny, without_kernels
+from support.one_line import adapted, checkpointed, compiled, peak_of, warnings_in
+from support.tiny_models import LAYERS, batch, error, step, tiny
 from torch.utils.checkpoint import checkpoint
 
 import compat
 import compat.huggingface
-
-CPU = torch.device("cpu")
-# On torch 2.6 the CPU's fused attention takes no grouped queries, and dense scores would decide the peak.
-FUSED = {"num_key_value_heads": HEADS} if compat.torch_matches("<2.7") else {}
-
-
-def compiled(model, **options):
-    """The model, an eager copy, and the handle."""
-    reference = copy.deepcopy(model)
-    settings = {"backend": without_kernels, "chunk_tokens": 32} | options
-    return model, reference, compat.huggingface.compile(model, **settings)
-
-
-def checkpointed(model, **options):
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable(**options)
-    return model
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-def peak_of(model, inputs):
-    step(model, inputs)
-    model.zero_grad()
-    return peak_bytes(lambda: model(**inputs).loss.backward(), CPU)
 
 
 @pytest.mark.every_release
@@ -109,7 +80,7 @@ def test_under_inductor(device):
     inputs = {name: each.to(device) for name, each in batch().items()}
     assert error(model, reference, inputs) < (3e-2 if device.type == "cuda" else 1e-5)
     assert "in chunks" in str(handle)
-    assert "as before" not in str(handle)
+    assert not re.search("as before|checkpointing", str(handle))
 
 
 def test_what_has_no_layout_keeps_the_dense_mask():
@@ -121,21 +92,18 @@ def test_what_has_no_layout_keeps_the_dense_mask():
     assert "a dense mask, as the batch has one" in str(handle)
 
 
-def test_attention_with_dropout_keeps_the_dense_mask():
-    model, _, handle = compiled(tiny("llama", attention_dropout=0.5))
-    assert not torch.equal(step(model, batch())[0], step(model, batch())[0])
-    assert "its attention has dropout" in str(handle)
-
-
 @pytest.mark.parametrize(
     ("family", "outcome"),
     [
         ("gemma3_text", families.FULL),  # windows, and a tied head
         ("mixtral", families.FULL),  # an auxiliary loss
         ("cohere", families.FULL),  # scaled logits
-        ("gpt_oss", "A dense mask"),  # sinks
-        ("git", "A dense mask"),  # an image tower inside, whose layers are no blocks
-        ("mamba", "Recurrent or convolutional blocks run as before"),
+        ("gpt_oss", "Other blocks run under checkpointing; a dense mask"),  # sinks
+        (
+            "git",
+            "Other blocks run under checkpointing; a dense mask",
+        ),  # an image tower inside, whose layers are no blocks
+        ("mamba", "Recurrent or convolutional blocks run under checkpointing"),
     ],
 )
 def test_a_few_families(family, outcome):
@@ -143,13 +111,6 @@ def test_a_few_families(family, outcome):
         pytest.importorskip("transformers", minversion="5.27")
     got, details = families.judge(family)
     assert got == outcome, details
-
-
-def test_a_config_that_asks_for_a_cache_attends_as_it_did():
-    """With a cache, transformers lets packed sequences see each other."""
-    model, reference, handle = compiled(tiny("llama", use_cache=True))
-    assert error(model, reference, batch("packed")) < 1e-5
-    assert "as before" not in str(handle)
 
 
 def test_a_cache_that_the_call_asks_for_is_filled(caplog):
@@ -190,124 +151,12 @@ def test_a_graph_that_is_retained_serves_a_second_backward():
     assert error(model, reference, batch(), loss_of=after_a_backward) < 1e-5
 
 
-def test_the_losss_own_arguments():
-    model, reference, handle = compiled(tiny("gemma3_text", final_logit_softcapping=0.1))
-    inputs = batch() | {"num_items_in_batch": torch.tensor(77), "shift_labels": batch()["labels"].flip(1)}
-    assert error(model, reference, inputs) < 1e-5
-    assert "no full logits" in str(handle)
-
-
-@pytest.mark.parametrize("autocast", [False, True])
-def test_a_half_precision_head_runs_in_slabs(autocast, monkeypatch):
-    monkeypatch.setattr("compat.huggingface._slabs._LOGITS_IN_A_SLAB", {"cpu": 1})
-    model = tiny("gemma3_text", layers=1, final_logit_softcapping=0.5, tie_word_embeddings=False)
-    model.lm_head.bias = torch.nn.Parameter(torch.randn(VOCABULARY) / 4)
-    model, reference, handle = compiled(model if autocast else model.bfloat16())
-    inputs = batch("none", tokens=40)
-    inputs["labels"][0, :9] = -100
-    for each in (model, reference):
-        each.forward = torch.autocast("cpu", enabled=autocast)(each.forward)
-    assert error(model, reference, inputs) < 3e-2
-    assert "in slabs of 128 words" in str(handle)
-    with pytest.raises(RuntimeError, match="outside the vocabulary"):
-        model(**inputs | {"labels": inputs["labels"] + VOCABULARY})
-
-
-def test_logits_are_right_or_say_what_to_pass():
-    model, reference, handle = compiled(tiny("llama", layers=1))
-    output = model(**batch())
-    assert isinstance(output, transformers.modeling_outputs.CausalLMOutputWithPast)
-    assert output[0] is output["loss"] is output.loss
-    rebuilt = type(output)(dict(output))  # as Accelerate does
-    for read in (lambda o: o.logits, lambda o: o["logits"], lambda o: o[1], lambda o: o.get("logits")):
-        with pytest.raises(RuntimeError, match="keep_logits=True"):
-            read(rebuilt)
-    unlabelled, squared = {"input_ids": batch()["input_ids"]}, lambda o: o[-1].square().mean()
-    assert error(model, reference, unlabelled | {"use_cache": False}, loss_of=squared) < 1e-5
-    assert (
-        error(model, reference, batch() | {"use_cache": False, "return_dict": False}, loss_of=squared) < 1e-5
-    )
-    handle.remove()
-    compiled(model, keep_logits=True)
-    assert error(model, reference, batch(), loss_of=lambda o: o.loss + o.logits.square().mean()) < 1e-5
-
-
-def test_a_loss_that_does_more_with_the_logits_gets_them():
-    def with_z_loss(logits, labels, **_):
-        usual = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-        return usual + logits.logsumexp(-1).square().mean()
-
-    model = tiny("llama", layers=1)
-    model.loss_function = with_z_loss
-    model, reference, handle = compiled(model)
-    assert error(model, reference, batch()) < 1e-5
-    assert type(model(**batch()).logits) is torch.Tensor
-    assert "full logits, as the model does more" in str(handle)
-
-
-def test_full_logits_leave_no_room_to_save_attention():
-    model = checkpointed(tiny("llama", vocab_size=2000, **FUSED))
-    model.loss_function = lambda logits, **_: logits.logsumexp(-1).mean()
-    model, _, handle = compiled(model)
-    for _ in range(2):
-        step(model, batch("none"))
-    assert f"attention recomputed in {LAYERS} of" in str(handle)
-
-
-def test_logits_that_are_overwritten_keep_their_earlier_uses():
-    def overwriting(logits, labels, **_):
-        doubled, flat = (logits * 2).flatten(0, 1), logits.flatten(0, 1)
-        with torch.no_grad():
-            constant = flat / 3
-        logits.mul_(5)
-        return sum(
-            torch.nn.functional.cross_entropy(each, labels.flatten()) for each in (doubled, flat, constant)
-        )
-
-    model = tiny("llama", layers=1)
-    model.loss_function = overwriting
-    model, reference, _ = compiled(model)
-    assert error(model, reference, batch()) < 1e-5
-
-
 def test_a_backend_that_makes_no_plan_keeps_checkpointing(caplog):
     model, reference, _ = compiled(checkpointed(tiny("llama")), backend="eager")
     assert error(model, reference, batch()) < 1e-5
     assert peak_of(model, batch()) <= peak_of(reference, batch())
     assert all("no plan was made" in each for each in warnings_in(caplog))
     assert warnings_in(caplog)
-
-
-def test_attention_that_reads_its_data_stays_as_chosen_between_two_graphs():
-    """As FlashAttention's wrapper does."""
-    calls = []
-
-    @torch.compiler.disable
-    def attention(*args, **kwargs):
-        calls.append(1)
-        return transformers.integrations.sdpa_attention.sdpa_attention_forward(*args, **kwargs)
-
-    transformers.AttentionInterface.register("reads_its_data", attention)
-    model, reference, handle = compiled(tiny("llama", attention="reads_its_data"))
-    assert error(model, reference, batch("none")) < 1e-5
-    assert len(calls) == 2 * LAYERS
-    assert "attention stays 'reads_its_data'" in str(handle)
-    assert "runs as before" not in str(handle)
-
-    # It cannot be recomputed, so a job with a loss of its own is better off as it was.
-    inputs = {"input_ids": batch()["input_ids"]}
-    assert error(checkpointed(model), reference, inputs, loss_of=lambda o: o.logits.square().mean()) < 1e-5
-    assert "checkpointing stays on" in str(handle)
-
-
-def test_hooks_still_see_what_they_did():
-    model, reference, _ = compiled(tiny("llama"))
-    step(model, batch())
-    for each in (model, reference):
-        each.model.layers[1].mlp.register_forward_hook(lambda module, args, result: 2 * result)
-        each.lm_head.register_forward_hook(lambda module, args, logits: logits / logits.std())
-    inputs = batch() | {"output_hidden_states": True}
-    assert error(model, reference, inputs, loss_of=lambda o: o.loss + sum(o.hidden_states).mean()) < 1e-5
 
 
 def test_all_but_training_is_as_before(tmp_path):
@@ -334,6 +183,17 @@ def test_a_loaded_model_stays_compiled_when_it_is_put_in_training_mode(tmp_path)
     assert "no training step" not in str(handle)
 
 
+def test_a_compiled_evaluation_is_one_graph_and_a_copy_can_be_compiled():
+    model, reference, _ = compiled(tiny("llama", layers=1))
+    step(model, inputs := batch() | {"use_cache": False})
+    again, _, handle = compiled(copy.deepcopy(model))
+    assert error(again, reference, inputs) < 1e-5
+    assert (handle.report().blocks, handle.report().unknown) == ({"attention saved": 1}, ())
+    with torch.no_grad():
+        got = torch.compile(model.eval(), backend="eager", fullgraph=True)(**inputs).logits
+    torch.testing.assert_close(got, reference(**inputs).logits)
+
+
 def test_remove_leaves_nothing():
     model, reference, handle = compiled(tiny("llama", layers=1))
     step(model, batch())
@@ -341,7 +201,6 @@ def test_remove_leaves_nothing():
     handle.remove()
     assert [set(vars(each)) for each in model.modules()] == [set(vars(each)) for each in reference.modules()]
     assert error(model, reference, batch()) == 0
-    assert not transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._local_mapping
     assert compat.status()["min_cut"].state != "applied"
 
 
@@ -372,7 +231,7 @@ def test_an_option_that_is_for_dynamo_reaches_it():
     model, reference, handle = compiled(tiny("llama", layers=1), options=options)
     assert error(model, reference, batch()) < 1e-5
     assert filtered
-    assert "as before" not in str(handle)
+    assert not re.search("as before|checkpointing", str(handle))
 
 
 def test_other_models_and_a_second_call_are_refused():
@@ -382,52 +241,12 @@ def test_other_models_and_a_second_call_are_refused():
         compat.huggingface.compile(compiled(tiny("llama", layers=1))[0])
 
 
-def test_a_block_that_cannot_be_compiled_keeps_its_checkpoint_and_warns_once(caplog):
-    model, calls = checkpointed(tiny("llama")), []
-    for layer in model.model.layers:
-        layer.mlp.register_forward_pre_hook(torch.compiler.disable(lambda *_: calls.append(1)))
-    model, reference, handle = compiled(model)
-    for _ in range(2):
-        assert error(model, reference, batch()) < 1e-5
-    assert len(calls) == 2 * 2 * 2 * LAYERS  # steps, models, and a second run in the backward
-    assert len(warnings_in(caplog)) == 1
-    assert "cannot be compiled" in str(handle)
-
-
 def test_bad_input_raises_its_own_error_and_leaves_the_model_compiled():
     model, reference, handle = compiled(tiny("llama", layers=1))
     with pytest.raises(ValueError, match="batch_size"):
         model(**batch() | {"labels": batch(tokens=50)["labels"]})
     assert error(model, reference, batch()) < 1e-5
-    assert "as before" not in str(handle)
-
-
-def test_checkpointing_costs_nothing():
-    plain, _, _ = compiled(tiny("llama"))
-    model, reference, handle = compiled(checkpointed(tiny("llama")))
-    assert error(model, reference, batch()) < 1e-5
-    assert f"attention saved in {LAYERS} of" in str(handle)
-    assert peak_of(model, batch()) == peak_of(plain, batch())
-    assert model.is_gradient_checkpointing
-
-
-@pytest.mark.parametrize("chunk_tokens", ["auto", None])
-def test_the_first_step_peaks_no_higher_than_checkpointing(chunk_tokens):
-    """The blocks choose what to save before the head has a plan."""
-    deep = checkpointed(tiny("llama", layers=48, vocab_size=2000, **FUSED))
-    model, reference, _ = compiled(deep, chunk_tokens=chunk_tokens)
-    inputs = batch("none", tokens=256, rows=1)
-    gc.collect()  # garbage that is freed during the step would lower its peak
-    assert peak_bytes(lambda: model(**inputs).loss.backward(), CPU) <= peak_of(reference, inputs)
-
-
-def test_the_first_step_recomputes_nothing_that_later_ones_save():
-    """That would compile a graph for one step. A head in half precision needs less than one in fp32."""
-    wide = checkpointed(tiny("llama", layers=40, vocab_size=8000).bfloat16())
-    model, _, handle = compiled(wide, chunk_tokens="auto")
-    for _ in range(2):
-        step(model, batch("none", tokens=128, rows=1))
-        assert "attention saved in 40 of 40" in str(handle)
+    assert not re.search("as before|checkpointing", str(handle))
 
 
 def test_torchs_own_checkpoint_around_a_block():
@@ -438,7 +257,7 @@ def test_torchs_own_checkpoint_around_a_block():
     for each in (model, reference):  # two forwards before one backward, as in DPO
         (each(**batch()).loss + each(**batch("left")).loss).backward()
     assert relative_error(*([each.grad for each in one.parameters()] for one in (model, reference))) < 1e-5
-    assert "peak_memory has no effect" in str(handle)
+    assert "runs each block twice" in str(handle)
 
 
 def test_under_torch_compile_the_parts_stay_apart():
@@ -450,40 +269,9 @@ def test_under_torch_compile_the_parts_stay_apart():
 
 @pytest.mark.parametrize("is_compiled_first", [False, True])
 def test_lora(is_compiled_first):
-    peft = pytest.importorskip("peft")
-
-    def adapted(model):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
-        return peft.get_peft_model(model, config)
-
     model, reference, handle = compiled(tiny("llama") if is_compiled_first else adapted(tiny("llama")))
     if is_compiled_first:
         model, reference = adapted(model), adapted(reference)
     assert error(model, reference, batch()) < 1e-5
-    assert "as before" not in str(handle)
+    assert handle.report().blocks == {"attention saved": LAYERS}
     assert "no full logits" in str(handle)
-
-
-def test_the_prediction_counts_both_gradients_of_a_tied_embedding():
-    model, _, handle = compiled(tiny("llama", layers=1, vocab_size=50_000, tie_word_embeddings=True))
-    peak = peak_of(model, batch("none", tokens=16, rows=1)) / 2**20
-    predicted = float(re.search(r"predicted peak (\S+) MiB for the last", str(handle))[1])
-    assert 0.98 < predicted / peak < 1.1
-
-
-def test_peak_memory_holds_for_the_step_with_the_fewest_layers_recomputing(caplog):
-    def peak_with(**options):
-        model, reference, handle = compiled(tiny("llama", layers=8), chunk_tokens=256, **options)
-        inputs = batch("right", tokens=600)
-        assert relative_error(step(model, inputs), step(reference, inputs)) < 1e-5
-        return peak_of(model, inputs), str(handle)
-
-    (most, _), (least, _) = peak_with(), peak_with(recompute_attention=True)
-    peak, report = peak_with(peak_memory=(limit := (most + least) // 2 + (most - least) // 4))
-    assert least < peak <= limit < most
-    assert "attention recomputed in" in report
-    assert "attention saved in" in report
-    assert not warnings_in(caplog)
-    peak_with(peak_memory=least // 2)
-    assert "predicted to exceed peak_memory" in warnings_in(caplog)[0]

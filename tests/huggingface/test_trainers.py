@@ -69,9 +69,9 @@ def build_trainer(kind, model, settings):
     )
 
 
-def train(kind, is_compiled, resume=None, **settings):
+def train(kind, is_compiled, resume=None, words=VOCABULARY, **settings):
     """Each step's loss and norm of the gradient, the last step's peak, and the report."""
-    model = tiny("llama", layers=3, tie_word_embeddings=True)
+    model = tiny("llama", layers=3, tie_word_embeddings=True, vocab_size=words)
     handle = is_compiled and compat.huggingface.compile(model, backend=without_kernels)
     with tempfile.TemporaryDirectory() as folder:
         usual = {
@@ -130,6 +130,12 @@ def assert_as_good(ours, stock, tolerance=1e-4):
 def test_one_process(kind, settings):
     ours, stock = train(kind, True, **settings), train(kind, False, **settings)
     assert_as_good(ours, stock, 2e-2 if settings.get("bf16") else 1e-4)
+
+
+def test_a_trainer_in_bf16_computes_no_logits():
+    _, peak, report, _ = train("Trainer", True, words=20_000, bf16=True)
+    assert "no full logits" in report
+    assert peak < 2 * len(rows()[0]) * 20_000 * 4
 
 
 @pytest.mark.slow

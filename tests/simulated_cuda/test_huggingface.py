@@ -4,7 +4,9 @@ import gc
 
 import pytest
 import torch
+import torch.nn.functional as F
 from peak import peak_bytes
+from support.processes import python
 
 from simulated_cuda.device import counting
 
@@ -87,3 +89,72 @@ def test_pieces_launch_without_a_dense_mask(device, dtype):
     peak = peak_bytes(lambda: attend(query, key, value, layout, None).backward(query.detach()), device)
     assert [each.grad.shape for each in (query, key, value)] == [query.shape, key.shape, value.shape]
     assert peak < 8 * query.nbytes <= 2 * TOKENS**2
+
+
+def _launches(attention, rows, tokens, device):
+    operands = [
+        torch.empty(rows, tokens, heads, 128, dtype=torch.bfloat16, device=device) for heads in (32, 8, 8)
+    ]
+    query, key, value = (each.transpose(1, 2).requires_grad_() for each in operands)
+    for _ in range(2):
+        with counting() as counts:
+            torch.autograd.grad(attention(query, key, value), (query, key, value), query.detach())
+    assert counts.host_syncs == 0
+    return counts.launches
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed", "windowed"])
+def test_attention_takes_at_most_twice_stocks_launches(kind, device):
+    rows, tokens = (32, 512) if kind == "padded" else (2, 4096)
+    places = torch.arange(tokens).expand(rows, -1)
+    ranges = {
+        "padded": causal_ranges(places < torch.randint(tokens // 4, tokens, (rows, 1))),
+        "packed": torch.stack([places // 200 * 200, places + 1]),
+        "windowed": torch.stack([(places - 511).clamp(min=0), places + 1]),
+    }[kind]
+    layout, mask = (
+        lay_out(ranges, device),
+        torch.empty(rows, 1, tokens, tokens, dtype=torch.bool, device=device),
+    )
+
+    def stock(query, key, value):
+        return F.scaled_dot_product_attention(
+            query, key.repeat_interleave(4, 1), value.repeat_interleave(4, 1), mask
+        )
+
+    ours = _launches(lambda *operands: attend(*operands, layout, None), rows, tokens, device)
+    assert ours <= 2 * _launches(stock, rows, tokens, device)
+
+
+_ON_TWO_DEVICES = """
+import sys, torch, transformers, compat.huggingface
+from simulated_cuda.device import configure
+from support.tiny_models import tiny, without_kernels
+configure()
+transformers.masking_utils.find_packed_sequence_indices = lambda _: None
+tiny("llama", layers=4, tie_word_embeddings=sys.argv[1] == "tied").save_pretrained("model")
+places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1}
+places |= {"lm_head": int(sys.argv[1] != "tied")} | {f"model.layers.{n}": n // 2 for n in range(4)}
+load = transformers.AutoModelForCausalLM.from_pretrained
+model = load("model", device_map=places, dtype=torch.bfloat16, use_kernels=False).train()
+model.get_input_embeddings().requires_grad_(False)
+handle = compat.huggingface.compile(model, backend=without_kernels, chunk_tokens=32)
+ids = torch.zeros(2, 128, dtype=torch.long)
+mask = torch.ones_like(ids).index_fill(1, torch.arange(100, 128), 0)
+output = model(input_ids=ids.cuda(), attention_mask=mask.cuda(), labels=ids.cuda())
+output.loss.backward()
+assert all(each.grad.device == each.device for each in model.parameters() if each.requires_grad)
+assert output.logits.device == output.loss.device == torch.device("cuda:0")
+print(handle)
+"""
+
+
+@pytest.mark.parametrize("head", ["tied", pytest.param("untied", marks=pytest.mark.slow)])
+def test_a_device_map_keeps_the_saving(head, tmp_path, pytestconfig):
+    paths = ":".join(str(pytestconfig.rootpath / folder) for folder in ("tests", "examples", "."))
+    report = python(
+        "-c", _ON_TWO_DEVICES, head, cwd=tmp_path, PYTHONPATH=paths, SIMULATED_CUDA_DEVICES="2"
+    ).stdout
+    assert "attention saved in 4 of 4" in report
+    assert "no full logits" in report
+    assert "dense" not in report

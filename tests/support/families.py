@@ -5,20 +5,25 @@ With names of families, it only prints.
 
 import argparse
 import concurrent.futures
+import gc
+import math
 import multiprocessing
 import re
 import signal
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
+from peak import peak_bytes
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import compat.huggingface
 from support import tiny_models, unusual_families
 from support.compiling import relative_error
+from support.one_line import checkpointed
 
 FULL, WRONG, NOT_BUILT = (
     "The full saving",
@@ -26,12 +31,15 @@ FULL, WRONG, NOT_BUILT = (
     "Not tried: no tiny model that trains in eager mode was built",
 )
 _TOLERANCE, _SECONDS = 1e-4, 300
+_MOST_OF_CHECKPOINTING, _MOST_MISPREDICTED = 1.02, 0.15
+
+
+def _loss(output):
+    return output.loss if "loss" in output else output.logits.square().mean()
 
 
 def _step(model, inputs):
-    return tiny_models.step(
-        model, inputs, lambda out: out.loss if "loss" in out else out.logits.square().mean()
-    )
+    return tiny_models.step(model, inputs, _loss)
 
 
 def _in_eager_mode(family, layers):
@@ -43,6 +51,32 @@ def _in_eager_mode(family, layers):
     want = [each.clone() for each in _step(model, inputs)]
     assert relative_error(_step(model, inputs), want) < _TOLERANCE, "it does not repeat itself"
     return model, inputs, want
+
+
+class Peaks(NamedTuple):
+    ours: int
+    predicted: float
+    checkpointing: int
+
+    def __str__(self):
+        share, predicted = self.ours / self.checkpointing, self.predicted / self.ours
+        return f"peak {share:.2f} of checkpointing's, predicted {predicted:.2f}"
+
+
+def _peaks(model, inputs, handle):
+    """With the gradients. A family that has no checkpointing is compared with itself as it is."""
+
+    def peak():
+        model.zero_grad()
+        gc.collect()
+        return peak_bytes(lambda: _loss(model(**inputs)).backward(), torch.device("cpu"))
+
+    ours, predicted = peak(), handle.report().predicted_peak or math.nan
+    handle.remove()
+    model.config.use_cache = False  # or RoFormer fills its cache twice
+    if model.supports_gradient_checkpointing:
+        checkpointed(model)
+    return Peaks(ours, predicted, peak())
 
 
 def judge(family):
@@ -57,25 +91,37 @@ def judge(family):
     else:
         return NOT_BUILT, " ".join(errors)
     try:
-        handle = compat.huggingface.compile(model, backend=tiny_models.without_kernels, chunk_tokens=32)
+        handle = compat.huggingface.compile(
+            model, backend=tiny_models.without_kernels, chunk_tokens=32, recompute_attention=True
+        )
     except ValueError as error:
         return f"Refused: {str(error).partition(' ')[2]}", ""
-    error, report = relative_error(_step(model, inputs), want), str(handle)
-    _step(model, inputs)
-    graphs = [re.findall(r"graphs: \d+", each) for each in (report, str(handle))]
+    errors, graphs = [], []
+    for _ in range(2):
+        errors.append(relative_error(_step(model, inputs), want))
+        graphs.append([part.graphs for part in handle.report().parts])
+    error, report = torch.tensor(errors).max(), str(handle)
     if not error < _TOLERANCE or graphs[0] != graphs[1]:
         return WRONG, f"error {error}, {graphs}\n{report}"
+    peaks = _peaks(model, inputs, handle)
+    if not peaks.ours <= _MOST_OF_CHECKPOINTING * peaks.checkpointing:
+        return WRONG, f"{peaks}\n{report}"
     findings = {
-        "recurrent or convolutional blocks run as before": "recurrent or",
-        "no blocks were found": r"no blocks are compiled\n(?!(.*\n)*  runs as before)",
-        "blocks that cannot be compiled run as before": r"\d x .*:\n  runs as before: it cannot",
-        "some blocks are not planned": r"no training step|in calls that pass a cache|: stock",
+        "recurrent or convolutional blocks run under checkpointing": "recurrent or",
+        "no blocks were found": "no blocks were found",
+        "blocks that cannot be compiled run under checkpointing": "checkpointing: it cannot",
+        "other blocks run under checkpointing": r"under checkpointing(?!: it (cannot|seems))",
+        "some blocks run as before": "as before in",
+        "some blocks are not planned": r"no training step|: stock",
         "some blocks are not chunked": "not chunked",
+        "blocks run several times, so there is no prediction": "several times",
         "a dense mask": "dense mask",
         "full logits": r"its loss:\n  (?!compiled, with no full logits\n[^\n]*chunks[^\n]*$)",
     }
     lacks = [finding for finding, pattern in findings.items() if re.search(pattern, report)]
-    return ("; ".join(lacks).capitalize() if lacks else FULL), report
+    if not lacks and not abs(peaks.predicted / peaks.ours - 1) <= _MOST_MISPREDICTED:
+        return WRONG, f"{peaks}\n{report}"
+    return ("; ".join(lacks).capitalize() if lacks else FULL), f"{peaks}\n{report}"
 
 
 def _judge_in_time(family):
@@ -107,7 +153,8 @@ def main():
     for family in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         outcome, details = _apart(family)
         groups[outcome].append(family)
-        print(f"== {family}: {outcome}", *[details][: outcome != FULL], sep="\n", flush=True)
+        shown = details.partition("\n")[0] if outcome == FULL else details
+        print(f"== {family}: {outcome}", shown, sep="\n", flush=True)
     if not chosen:
         write_page(groups)
     sys.exit(WRONG in groups)
@@ -118,10 +165,12 @@ _PAGE = """# Model families
 `nox -s families` writes this page. It builds a tiny model of each causal family in transformers {},
 with no dropout, and trains it for a step on a batch with left and right padding. Each
 has eager's loss and gradients with [`compat.huggingface.compile`](huggingface.md), to within 1e-4.
+With `recompute_attention=True`, each has a measured peak of at most 1.02 times checkpointing's. For each
+with the full saving, the report's prediction is within 15% of that peak.
 
 The full saving means chunks in every block, no dense mask and no full logits. The other rows name what is
-missing. A block that is not planned keeps torch's own choice of what to save. Attention dropout, which some
-families have by default, brings back the dense mask.
+missing. Attention dropout, which some families have by default, brings back the dense mask and checkpointing.
+The sweep builds no kernels, so its blocks with dense scores run under checkpointing. Inductor plans those.
 
 | Outcome | Count | Families |
 |---|---|---|

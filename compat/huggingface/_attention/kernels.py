@@ -1,18 +1,31 @@
 """Torch's fused attention kernels, called so that the backward needs only the result and its log-sum-exp.
 
-Operands are 1 by heads by tokens by features. `bias` is added to the scores.
+Operands are rows by heads by tokens by features. `bias` is added to the scores.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+from compat._engine.versions import torch_matches
 
 aten = torch.ops.aten
 # The memory-efficient kernel reads the rows of a bias, and of the log-sum-exp, in steps of this many.
 ALIGNMENT = 32
+# Earlier releases never choose it unasked, and give its log-sum-exp another shape.
+_HAS_CUDNN = torch_matches(">=2.9")
+
+
+class Kernel(enum.Enum):
+    CPU = enum.auto()
+    FLASH = enum.auto()
+    CUDNN = enum.auto()
+    EFFICIENT = enum.auto()
 
 
 class Call(NamedTuple):
@@ -24,21 +37,6 @@ class Call(NamedTuple):
     scale: float
 
     @property
-    def suits_flash(self) -> bool:
-        """On CUDA. Asked with gradients on, since the backward supports fewer sizes than the forward."""
-        if not self.query.is_cuda or self.bias is not None:
-            return False
-        arguments: list[Any] = [
-            *(each.detach().requires_grad_() for each in self[:3]),
-            None,
-            0.0,
-            False,
-            True,
-        ]
-        with torch.enable_grad():
-            return bool(cuda.can_use_flash_attention(cuda.SDPAParams(*arguments)))
-
-    @property
     def group(self) -> int:
         return self.query.shape[1] // self.key.shape[1]
 
@@ -48,6 +46,40 @@ class Call(NamedTuple):
             return self.query, self.key, self.value
         key, value = (each.repeat_interleave(self.group, dim=1) for each in (self.key, self.value))
         return self.query, key, value
+
+
+class Segments(NamedTuple):
+    """A variable-length call of flash attention on the tokens of all rows. A segment may be empty."""
+
+    query_edges: Tensor
+    key_edges: Tensor
+    most_queries: int
+    most_keys: int
+    is_causal: bool
+    window: int
+    # For each query.
+    has_keys: Tensor
+
+    @property
+    def window_arguments(self) -> dict[str, int]:
+        return {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
+
+
+def kernel_for(call: Call, *, allow_cudnn: bool = False) -> Kernel:
+    """Torch is asked with gradients on, since the backward supports fewer sizes than the forward."""
+    if not call.query.is_cuda:
+        return Kernel.CPU
+    if call.bias is not None:
+        return Kernel.EFFICIENT
+    operands: Any = [each.detach().requires_grad_() for each in call[:3]]
+    with torch.enable_grad():
+        arguments: Any = (*operands, None, 0.0, call.is_causal)
+        asked = cuda.SDPAParams(*arguments, True)  # type: ignore[call-arg]
+        if allow_cudnn and _HAS_CUDNN and cuda.can_use_cudnn_attention(asked):
+            choice = torch._fused_sdp_choice(*arguments, scale=call.scale, enable_gqa=True)
+            if SDPBackend(choice) == SDPBackend.CUDNN_ATTENTION:
+                return Kernel.CUDNN
+        return Kernel.FLASH if cuda.can_use_flash_attention(asked) else Kernel.EFFICIENT
 
 
 def exist_for(device: torch.device, dtype: torch.dtype | None) -> bool:
@@ -64,10 +96,14 @@ def _no_dropout(device: torch.device | str, dtype: torch.dtype, *shape: int) -> 
     return torch.empty(shape, dtype=dtype, device=device), torch.empty((), dtype=dtype, device=device)
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
-    if call.suits_flash:
+def forward(kernel: Kernel, call: Call) -> tuple[Tensor, Tensor]:
+    if kernel is Kernel.FLASH:
         results = aten._scaled_dot_product_flash_attention(*call[:3], 0.0, call.is_causal, scale=call.scale)
-    elif call.query.is_cuda:
+    elif kernel is Kernel.CUDNN:
+        results = aten._scaled_dot_product_cudnn_attention(
+            *call[:3], None, True, 0.0, call.is_causal, scale=call.scale
+        )
+    elif kernel is Kernel.EFFICIENT:
         results = aten._scaled_dot_product_efficient_attention(
             *call.ungrouped(), call.bias, True, 0.0, call.is_causal, scale=call.scale
         )
@@ -75,29 +111,26 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
         results = aten._scaled_dot_product_flash_attention_for_cpu(
             *call.ungrouped(), 0.0, call.is_causal, attn_mask=call.bias, scale=call.scale
         )
-    return results[0], results[1][..., : call.query.shape[2]]
+    return results[0], results[1].flatten(2)[..., : call.query.shape[2]]
 
 
-def backward(call: Call, gradient: Tensor, result: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def backward(kernel: Kernel, call: Call, gradient: Tensor, result: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
     """`gradient` and `result` are stored token by token, as the CUDA kernels store their own result."""
     queries, keys = call.query.shape[2], call.key.shape[2]
-    if call.suits_flash:
-        sizes = (None, None, queries, keys)
+    pattern = (None, None, queries, keys, 0.0, call.is_causal)
+    if kernel is Kernel.FLASH:
         state = _no_dropout(lse.device, torch.uint64, 2)
         return aten._scaled_dot_product_flash_attention_backward(
-            gradient,
-            *call[:3],
-            result,
-            lse.contiguous(),
-            *sizes,
-            0.0,
-            call.is_causal,
-            *state,
-            scale=call.scale,
+            gradient, *call[:3], result, lse.contiguous(), *pattern, *state, scale=call.scale
         )
-    if call.query.is_cuda:
+    if kernel is Kernel.CUDNN:
+        saved: Any = (result, lse.contiguous()[..., None], *_no_dropout(lse.device, torch.int64), None)
+        return aten._scaled_dot_product_cudnn_attention_backward(
+            gradient, *call[:3], *saved, *pattern, scale=call.scale
+        )
+    if kernel is Kernel.EFFICIENT:
         padding = 0 if torch.version.hip else -queries % ALIGNMENT  # ROCm's kernel has none
-        padded = F.pad(lse, (0, padding), value=float("inf")).contiguous()
+        padded = (F.pad(lse, (0, padding), value=float("inf")) if padding else lse).contiguous()
         saved = (*call.ungrouped(), call.bias, result, padded, *_no_dropout("cpu", torch.int64))
         gradients = aten._scaled_dot_product_efficient_attention_backward(
             gradient, *saved, 0.0, [True, True, True, False], call.is_causal, scale=call.scale
@@ -117,3 +150,43 @@ def backward(call: Call, gradient: Tensor, result: Tensor, lse: Tensor) -> tuple
         return gradients[:3]
     of_key, of_value = (each.unflatten(1, (-1, call.group)).sum(2) for each in gradients[1:3])
     return gradients[0], of_key, of_value
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """Tokens of all rows, by heads, by features."""
+    return tensor.transpose(1, 2).flatten(0, 1)
+
+
+def _by_row(tensor: Tensor, rows: int) -> Tensor:
+    return tensor.contiguous().unflatten(0, (rows, -1)).transpose(1, 2)
+
+
+def forward_segments(segments: Segments, call: Call) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp is stored head by head."""
+    result, lse, *_ = aten._flash_attention_forward(
+        *map(_by_token, call[:3]),
+        *segments[:4],
+        0.0,
+        segments.is_causal,
+        False,
+        scale=call.scale,
+        **segments.window_arguments,
+    )
+    rows = len(call.query)
+    return _by_row(result, rows), lse.unflatten(1, (rows, -1)).transpose(0, 1)
+
+
+def backward_segments(
+    segments: Segments, call: Call, gradient: Tensor, result: Tensor, lse: Tensor
+) -> list[Tensor]:
+    gradients = aten._flash_attention_backward(
+        *map(_by_token, (gradient, *call[:3], result)),
+        lse.transpose(0, 1).flatten(1).contiguous(),
+        *segments[:4],
+        0.0,
+        segments.is_causal,
+        *_no_dropout(lse.device, torch.uint64, 2),
+        scale=call.scale,
+        **segments.window_arguments,
+    )
+    return [_by_row(each, len(call.query)) for each in gradients]

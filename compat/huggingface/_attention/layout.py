@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 # Fewer queries than this are not worth a kernel launch of their own.
-_SHORTEST_PIECE = 32
+SHORTEST_PIECE = 32
 _BAND_QUERIES = {"cpu": 256}
 _BAND_QUERIES_ON_A_GPU = 2048
-# How much of a mask exists at once while it is read.
+# How much of a mask exists at once.
 _ENTRIES_AT_ONCE = {"cpu": 2**19}
 _ENTRIES_AT_ONCE_ON_A_GPU = 2**26
 
@@ -33,6 +33,8 @@ class Piece(NamedTuple):
     first_key: int
     end_key: int
     shape: int
+    # The most keys that a query of a causal piece sees, or 0 for no limit.
+    window: int = 0
 
 
 class Layout(NamedTuple):
@@ -48,6 +50,14 @@ class HasGaps(Exception):
     """Some query's keys are not one range."""
 
 
+def band_queries(device: torch.device) -> int:
+    return _BAND_QUERIES.get(device.type, _BAND_QUERIES_ON_A_GPU)
+
+
+def entries_at_once(device: torch.device) -> int:
+    return _ENTRIES_AT_ONCE.get(device.type, _ENTRIES_AT_ONCE_ON_A_GPU)
+
+
 def causal_ranges(is_token: Tensor) -> Tensor:
     """From a padding mask on the CPU."""
     count, first = is_token.sum(1, keepdim=True), is_token.byte().argmax(1, keepdim=True)
@@ -57,14 +67,17 @@ def causal_ranges(is_token: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(first, torch.minimum(positions + 1, first + count)))
 
 
-def ranges_of(mask_of: Callable[[int, int], Tensor], rows: int, length: int, device: torch.device) -> Tensor:
-    """From any mask. `mask_of(first, count)` gives it for that many queries."""
-    step = max(_ENTRIES_AT_ONCE.get(device.type, _ENTRIES_AT_ONCE_ON_A_GPU) // (rows * length), 1)
-    parts = []
+def ranges_of(mask_of: Callable[[slice, slice], Tensor], bounds: Tensor, device: torch.device) -> Tensor:
+    """From any mask, of which `mask_of(queries, keys)` gives a part. No query sees beyond its `bounds`."""
+    _, rows, length = bounds.shape
+    budget, widest = entries_at_once(device) // rows, int((bounds[1] - bounds[0]).max())
+    step, parts = max(budget // min(length, 2 * widest + int(budget**0.5)), 1), []
     for start in range(0, length, step):
-        sees = mask_of(start, min(step, length - start))[:, 0].to(torch.uint8)
+        queries = slice(start, min(start + step, length))
+        keys = slice(int(bounds[0, :, queries].min()), int(bounds[1, :, queries].max()))
+        sees = mask_of(queries, keys)[:, 0].to(torch.uint8)
         count = sees.sum(-1, dtype=torch.int32)
-        first, end = sees.argmax(-1), length - sees.flip(-1).argmax(-1)
+        first, end = keys.start + sees.argmax(-1), keys.stop - sees.flip(-1).argmax(-1)
         parts.append(torch.stack([first, torch.where(count > 0, end, first), count]))
     first, end, count = torch.cat(parts, dim=-1).cpu()
     if not torch.equal(end - first, count):
@@ -72,30 +85,39 @@ def ranges_of(mask_of: Callable[[int, int], Tensor], rows: int, length: int, dev
     return torch.stack([first, end])
 
 
-def _plain_pieces(row: int, first: Tensor, end: Tensor) -> Iterator[Piece]:
+def _plain_pieces(row: int, first: Tensor, end: Tensor, window: int) -> Iterator[Piece]:
     """Runs of queries that need no mask. Those that see nothing always form one: kernels differ on them."""
-    blind, ends_at_itself = end <= first, end == torch.arange(1, len(end) + 1, device="cpu")
-    kinds = torch.stack([first, end.masked_fill(ends_at_itself, -1)]).masked_fill(blind, -2)
+    places = torch.arange(len(end), device="cpu")
+    blind = end <= first
+    is_causal = ~blind & (end == places + 1)
+    is_full = is_causal & (end - first == window)
+    slides = is_full & is_full.roll(1) & (places > 0)
+    first = first[places.masked_fill(slides, 0).cummax(0).values]
+    kinds = torch.stack([first, end.masked_fill(is_causal, -1)]).masked_fill(blind, -2)
     changes = (kinds[:, 1:] != kinds[:, :-1]).any(0).nonzero()[:, 0] + 1
-    edges = torch.cat([changes.new_zeros(1), changes, changes.new_full((1,), len(end))])
-    runs = torch.stack([edges[:-1], edges[1:]], dim=1)
-    for start, stop in runs[(edges.diff() >= _SHORTEST_PIECE) | blind[edges[:-1]]].tolist():
-        if blind[start]:
+    starts = torch.cat([changes.new_zeros(1), changes])
+    stops = torch.cat([changes, changes.new_full((1,), len(end))])
+    is_padding = (end == places) & (first == first.roll(1))
+    sees_all = ~is_causal[starts] & ((stops - starts >= SHORTEST_PIECE) | is_padding[starts])
+    is_plain = blind[starts] | sees_all | (is_causal & (first == places))[starts]
+    runs = torch.stack([starts, stops, first[starts], end[starts], slides[stops - 1], sees_all], dim=1)
+    for start, stop, first_key, end_key, has_window, is_all in runs[is_plain].tolist():
+        if end_key <= first_key:
             yield Piece(row, start, stop, 0, 0, Shape.NONE)
-        elif not ends_at_itself[start]:
-            yield Piece(row, start, stop, int(first[start]), int(end[start]), Shape.ALL)
-        elif first[start] == start:
-            yield Piece(row, start, stop, start, stop, Shape.CAUSAL)
+        elif is_all:
+            yield Piece(row, start, stop, first_key, end_key, Shape.ALL)
+        else:
+            yield Piece(row, start, stop, start, stop, Shape.CAUSAL, window if has_window else 0)
 
 
-def _pieces(row: int, first: Tensor, end: Tensor, band_queries: int) -> Iterator[Piece]:
+def _pieces(row: int, first: Tensor, end: Tensor, window: int, band: int) -> Iterator[Piece]:
     def bands(start: int, stop: int) -> Iterator[Piece]:
-        for low in range(start, stop, band_queries):
-            high = min(low + band_queries, stop)
+        for low in range(start, stop, band):
+            high = min(low + band, stop)
             yield Piece(row, low, high, int(first[low:high].min()), int(end[low:high].max()), Shape.BAND)
 
     covered = 0
-    for piece in _plain_pieces(row, first, end):
+    for piece in _plain_pieces(row, first, end, window):
         yield from bands(covered, piece.first_query)
         yield piece
         covered = piece.end_query
@@ -104,11 +126,13 @@ def _pieces(row: int, first: Tensor, end: Tensor, band_queries: int) -> Iterator
 
 def lay_out(ranges: Tensor, device: torch.device) -> Layout:
     """`ranges` is on the CPU."""
-    band_queries = _BAND_QUERIES.get(device.type, _BAND_QUERIES_ON_A_GPU)
+    is_causal = ranges[1] == torch.arange(1, ranges.shape[2] + 1, device="cpu")
+    # No causal query sees more, so one window serves all pieces.
+    window = int(((ranges[1] - ranges[0]) * is_causal).max())
     pieces = [
         piece
         for row, (first, end) in enumerate(zip(*ranges, strict=True))
-        for piece in _pieces(row, first, end, band_queries)
+        for piece in _pieces(row, first, end, window, band_queries(device))
     ]
     # Dynamo compiles again for a size of 1.
     table = torch.tensor([*pieces, Piece(0, 0, 0, 0, 0, Shape.NONE)], device="cpu")

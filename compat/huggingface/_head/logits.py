@@ -17,6 +17,12 @@ _NOTED = {
 }
 
 
+def product_dtype(hidden: Tensor) -> torch.dtype:
+    """Of a linear layer's result."""
+    is_cast = torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64
+    return torch.get_autocast_dtype(hidden.device.type) if is_cast else hidden.dtype
+
+
 class Change(NamedTuple):
     method: str
     args: tuple[Any, ...]
@@ -33,16 +39,27 @@ class Logits(Deferred):
     changes: tuple[Change, ...]
     # Of these logits and the other arguments of `cross_entropy`. It may give `NotImplemented`.
     loss: Callable[..., Any]
+    # Of these logits: what the model's caller gets in their place.
+    later: Callable[["Logits"], Tensor]
     # All that come from one call of the head, oldest first.
     relatives: list[weakref.ref["Logits"]]
 
     @classmethod
     def of_a_head(
-        cls, like: Tensor, device: torch.device, compute: Callable[[], Tensor], loss: Callable[..., Any]
+        cls,
+        like: Tensor,
+        device: torch.device,
+        compute: Callable[[], Tensor],
+        loss: Callable[..., Any],
+        later: Callable[["Logits"], Tensor],
     ) -> "Logits":
         logits = cls.of(like.shape, like.dtype, device, compute)
         logits.changes, logits.loss, logits.relatives = (), loss, [weakref.ref(logits)]
+        logits.later = later
         return logits
+
+    def for_the_caller(self) -> Tensor:
+        return self.later(self) if self.computed is None else self.computed
 
     def value(self) -> Tensor:
         """All are computed together, since the code that needs one may write to it."""
@@ -65,5 +82,6 @@ class Logits(Deferred):
         like = changed(torch.empty(self.shape, dtype=self.dtype, device="meta"), change)
         after = self.of(like.shape, like.dtype, self.device, lambda: changed(Deferred.value(self), change))
         after.changes, after.loss, after.relatives = (*self.changes, *change), self.loss, self.relatives
+        after.later = self.later
         self.relatives.append(weakref.ref(after))
         return after

@@ -16,13 +16,7 @@ class _OnHost(NamedTuple):
     strides: tuple[int, ...]
 
 
-def is_asked_of_transformers(block: Any) -> bool:
-    """`activation_checkpointing_enable(offload=True)` records it only in the function that it makes."""
-    function = getattr(getattr(block, "_gradient_checkpointing_func", None), "func", None)
-    return "save_on_cpu" in getattr(getattr(function, "__code__", None), "co_names", ())
-
-
-def _address(tensor: Tensor) -> int | None:
+def address(tensor: Tensor) -> int | None:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return tensor.untyped_storage().data_ptr() if is_plain else None
 
@@ -32,10 +26,10 @@ def offloading(
 ) -> contextlib.AbstractContextManager[None]:
     """Weights stay, and so do the inputs that all blocks share, such as masks and rotary tables."""
     shared = (each for each in inputs if isinstance(each, Tensor) and each is not stream)
-    staying = {None, *map(_address, itertools.chain(block.parameters(), block.buffers(), shared))}
+    staying = {None, *map(address, itertools.chain(block.parameters(), block.buffers(), shared))}
 
     def pack(tensor: Tensor) -> Tensor | _OnHost:
-        if tensor.is_cpu or not tensor.numel() or _address(tensor) in staying:
+        if tensor.is_cpu or not tensor.numel() or address(tensor) in staying:
             return tensor
         span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         memory = torch.empty(span, dtype=tensor.dtype, device="cpu", pin_memory=True)

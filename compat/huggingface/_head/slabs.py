@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compat.huggingface._compiled import Compiled, Cost
-from compat.huggingface._logits import Change, changed
+from compat.huggingface import _foreign
+from compat.huggingface._compiled import Call, Compiled, Cost
+from compat.huggingface._head.cross_entropy import is_target, is_usual, reduced
+from compat.huggingface._head.logits import Change, Logits, changed
 from compat.long_context._chunk.totals import add_product
 from compat.long_context.plan import Plan
 
@@ -31,35 +33,32 @@ def suits_the_layer(layer: Any, hidden: Tensor) -> bool:
     return (
         type(layer).forward is nn.Linear.forward
         and layer.weight.requires_grad
+        and (F.linear is torch._C._nn.linear or _foreign.is_for_sharding(F.linear))
         and saves_memory(hidden, layer.weight)
         and (layer.weight.dtype == hidden.dtype or torch.is_autocast_enabled(hidden.device.type))
     )
 
 
-def suits(
-    layer: Any, hidden: Tensor, logits: Tensor, changes: Sequence[Change], args: Any, kwargs: dict[str, Any]
-) -> bool:
-    """`logits` are the changed ones. The last two go to the loss."""
-    return (
-        suits_the_layer(layer, hidden)
-        and logits.ndim == 2
-        and logits.shape[1] == layer.out_features
-        and type(layer.weight) in (Tensor, nn.Parameter)
-        and all(change.method != "__getitem__" and "rounding_mode" not in change.kwargs for change in changes)
-        and len(args) == 1
-        and args[0].shape == logits.shape[:1]
-        and all(kwargs.get(name) is None for name in ("weight", "size_average", "reduce"))
-        and not kwargs.get("label_smoothing")
+def is_by_token(logits: Logits, hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether each row of the changed logits is that of one token. The last two go to the loss."""
+    cuts = any(
+        change.method == "__getitem__" or "rounding_mode" in change.kwargs for change in logits.changes
     )
+    return not cuts and is_usual(logits, args, kwargs) and len(logits) == hidden.shape[:-1].numel()
 
 
-def _is_target(raw: Tensor, target: Tensor) -> Tensor:
-    return target[:, None] == torch.arange(raw.shape[1], device=raw.device)
+def elementwise(changes: Sequence[Change]) -> tuple[Change, ...]:
+    return tuple(change for change in changes if change.method not in _RESHAPES)
+
+
+def suits(layer: Any, hidden: Tensor, logits: Logits, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_plain = suits_the_layer(layer, hidden) and type(layer.weight) in (Tensor, nn.Parameter)
+    return is_plain and is_by_token(logits, hidden, args, kwargs)
 
 
 def reduce_slab(raw: Tensor, changes: Sequence[Change], target: Tensor, lse: Tensor, picked: Tensor) -> Any:
     logits = changed(raw, changes).float()
-    picked = picked + torch.where(_is_target(raw, target), logits, 0).sum(1)
+    picked = picked + torch.where(is_target(raw, target), logits, 0).sum(1)
     return torch.logaddexp(lse, logits.logsumexp(1)), picked
 
 
@@ -74,7 +73,7 @@ def differentiate_slab(
         elif change.method not in ("float", "to"):  # a factor or a divisor
             slope = changed(slope, [change])
     chances = (logits.float() - lse[:, None]).exp()
-    return ((chances - _is_target(raw, target).float()) * scale[:, None] * slope).to(raw.dtype)
+    return ((chances - is_target(raw, target).float()) * scale[:, None] * slope).to(raw.dtype)
 
 
 KERNELS = (reduce_slab, differentiate_slab)
@@ -92,7 +91,7 @@ def cost(hidden: Tensor, weight: Tensor) -> Cost:
     plan = Plan(
         tokens, f"recompute in slabs of {width} words", None, {"logsumexp": 4 * tokens}, peak, 1 / 3, ()
     )
-    return Cost((plan,), tokens, stock_peak=0, attention=0)
+    return Cost(plan, tokens)
 
 
 def _slabs(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Any]]:
@@ -110,7 +109,9 @@ class _Losses(torch.autograd.Function):
         lse = hidden.new_full(target.shape, -torch.inf, dtype=torch.float32)
         picked = torch.zeros_like(lse)
         for rows, *slab in _slabs(hidden, weight, bias):
-            lse, picked = reduce(0, F.linear(hidden, *slab), ctx.changes, target - rows.start, lse, picked)
+            lse, picked = reduce(
+                Call(), F.linear(hidden, *slab), ctx.changes, target - rows.start, lse, picked
+            )
         ctx.save_for_backward(hidden, weight, bias, target, lse)
         return lse - picked
 
@@ -123,7 +124,7 @@ class _Losses(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for rows, slab, slab_bias in _slabs(hidden, weight, bias):
                 rest = (ctx.changes, target - rows.start, lse, gradient)
-                of_slab = ctx.differentiate(0, F.linear(hidden, slab, slab_bias), *rest)
+                of_slab = ctx.differentiate(Call(), F.linear(hidden, slab, slab_bias), *rest)
                 of_weight[rows] = of_slab.T @ hidden
                 add_product(of_hidden, of_slab, slab, is_first=rows.start == 0)
                 if of_bias is not None:
@@ -141,11 +142,5 @@ def cross_entropy(
     kwargs: Any,
 ) -> Tensor:
     """`kernels` are the `KERNELS`, compiled."""
-    counts = target != kwargs.get("ignore_index", -100)
-    is_valid = ~counts | ((target >= 0) & (target < layer.out_features))
-    torch._assert_async(is_valid.all(), "a label is outside the vocabulary")
-    elementwise = tuple(change for change in changes if change.method not in _RESHAPES)
-    losses = _Losses.apply(hidden, layer.weight, layer.bias, target, elementwise, *kernels)
-    losses = torch.where(counts, losses, 0)
-    reduction = kwargs.get("reduction", "mean")
-    return losses if reduction == "none" else losses.sum() / (counts.sum() if reduction == "mean" else 1)
+    losses = _Losses.apply(hidden, layer.weight, layer.bias, target, elementwise(changes), *kernels)
+    return reduced(losses, target, layer.out_features, kwargs)

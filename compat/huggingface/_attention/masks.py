@@ -1,0 +1,160 @@
+"""What becomes of transformers' masks in a step of ours, and the attention that takes them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compat.huggingface import _foreign, _transformers
+from compat.huggingface._attention import kernels
+from compat.huggingface._attention.documents import Documents, kept_apart
+from compat.huggingface._attention.layout import HasGaps, Layout, causal_ranges, lay_out, ranges_of
+from compat.huggingface._attention.op import attend
+from compat.huggingface._deferred import Deferred
+from compat.huggingface._step import STEP, Step
+
+
+class Mask(Deferred):
+    in_pieces: Layout
+
+    @property
+    def has_layout(self) -> bool:
+        """False once it has been written to, or if other code expects to be given it."""
+        is_intact = self.computed is None or not self.computed._version
+        return is_intact and not _foreign.is_attention_replaced()
+
+    def take_over(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == "to" and not kwargs.get("copy"):  # a device map does this to every input of a block
+            like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+            return self._on(like.device) if like.dtype == self.dtype else NotImplemented
+        # FSDP2 and DeepSpeed ask these.
+        return {"requires_grad": False, "detach": self}.get(name, NotImplemented)
+
+    def _on(self, device: torch.device) -> "Mask":
+        if device == self.device:
+            return self
+        compute = self.compute
+        moved = Mask.of(self.shape, self.dtype, device, lambda: compute().to(device))
+        moved.in_pieces = self.in_pieces._replace(ranges=self.in_pieces.ranges.to(device))
+        return moved
+
+
+def _is_plain(asked: dict[str, Any]) -> bool:
+    """The flag says that nothing but a window or chunks were laid over the causal mask."""
+    return bool(asked.get("allow_is_causal_skip"))
+
+
+def _ranges(
+    part: Callable[[slice, slice], Tensor], asked: dict[str, Any], documents: Documents | None
+) -> Tensor:
+    """They are read from the model's own mask function, so they hold for any pattern that it has."""
+    rows, length, padding = asked["batch_size"], asked["q_length"], asked.get("attention_mask")
+    bounds = torch.tensor([0, length], device="cpu")[:, None, None].repeat(1, rows, length)
+    if documents:
+        bounds = torch.stack([documents.first, documents.end])
+    if _is_plain(asked):
+        reach = asked.get("local_size") or length + 1
+        bounds[1] = torch.arange(1, length + 1, device="cpu")
+        bounds[0].clamp_(min=bounds[1] - reach)
+        if reach > length and not documents and padding is not None:
+            return causal_ranges(F.pad(padding, (0, length - padding.shape[1])))
+    return ranges_of(part, bounds, torch.device(asked["device"]))
+
+
+def _deferred(
+    step: Step, dense: Callable[..., Any], asked: dict[str, Any], documents: Documents | None
+) -> Tensor | None:
+    rows, length, padding = asked["batch_size"], asked["q_length"], asked.get("attention_mask")
+    device = torch.device(asked["device"])
+    if asked["kv_length"] != length or asked.get("allow_is_bidirectional_skip"):
+        return dense()
+    if _is_plain(asked) and length < (asked.get("local_size") or length + 1) and not documents:
+        asked = asked | {"attention_mask": (padding := None if padding is None else padding.cpu())}
+        if padding is None or (padding.shape[1] >= length and padding[:, :length].all()):
+            return None
+    if not kernels.exist_for(device, asked.get("dtype")):
+        step.notes.add(STEP, "a dense mask, as torch has no fused attention for this device and dtype")
+        return dense()
+
+    def part(queries: slice, keys: slice) -> Tensor:
+        sizes = {"q_length": queries.stop - queries.start, "kv_length": keys.stop - keys.start}
+        skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return dense(q_offset=queries.start, kv_offset=keys.start, **sizes, **skips)
+
+    try:
+        ranges = _ranges(part, asked, documents)
+    except HasGaps:
+        step.notes.add(STEP, "a dense mask, as there are masked tokens between those that a token sees")
+        return dense()
+    whole = functools.partial(part, slice(0, length), slice(0, length))
+    mask = Mask.of((rows, 1, length, length), torch.bool, device, whole)
+    mask.in_pieces = lay_out(ranges, device)
+    return mask
+
+
+def make_mask(step: Step, stock: Callable[..., Any], /, *args: Any, **asked: Any) -> Any:
+    """In place of `stock`, which is the mask function of any kind of attention."""
+    is_ours = any(asked.get("config") is config for config in step.configs)
+    if args or not is_ours or not asked.keys() >= _transformers.MASK_ARGUMENTS:
+        return stock(*args, **asked)
+    if step.is_projected and stock is _transformers.sdpa_mask:
+        return None
+    if asked["q_offset"] or asked["kv_offset"]:  # the tokens continue those of a cache
+        return stock(**asked)
+    dense, documents = functools.partial(stock, **asked), step.documents
+    fits = documents and documents.first.shape == (asked["batch_size"], asked["q_length"])
+    if documents and fits and asked["kv_length"] >= asked["q_length"]:
+        sees = kept_apart(
+            asked["mask_function"], documents, asked["kv_length"], asked["device"], is_plain=_is_plain(asked)
+        )
+        dense = functools.partial(
+            dense, mask_function=sees, allow_is_causal_skip=False, allow_is_bidirectional_skip=False
+        )
+        asked, step.has_kept_apart = asked | {"allow_is_bidirectional_skip": False}, True
+    else:
+        documents = None
+    if not step.saves_memory or stock is not _transformers.sdpa_mask:
+        return dense()
+    if not _transformers.has_stock_sdpa() or _foreign.is_attention_replaced():
+        if (mask := dense()) is not None:
+            step.notes.add(STEP, "a dense mask, as other code has replaced torch's attention")
+        return mask
+    return _deferred(step, dense, asked, documents)
+
+
+def _suits(layout: Layout, query: Tensor, key: Tensor, dropout: float, rest: Any, kwargs: Any) -> bool:
+    extras = [*rest, *(kwargs.get(name) for name in _transformers.ATTENTION_EXTRAS)]
+    is_square = query.shape[2] == key.shape[2] == layout.ranges.shape[2]
+    fits = is_square and query.shape[0] == key.shape[0] == layout.ranges.shape[1]
+    has_extras = any(each is not None and not isinstance(each, bool) for each in extras)
+    return fits and not dropout and not has_extras and not (query.is_cuda and query.dtype == torch.float64)
+
+
+def attention(
+    original: Callable[..., Any],
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float,
+    scaling: float | None,
+    *rest: Any,
+    **kwargs: Any,
+) -> Any:
+    """Around transformers' `sdpa` function. A graph is given the layout, and eager code the mask."""
+    layout = attention_mask
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and isinstance(attention_mask, Mask)
+        and attention_mask.has_layout
+    ):
+        layout = attention_mask.in_pieces
+    if isinstance(layout, Layout) and _suits(layout, query, key, dropout, rest, kwargs):
+        return attend(query, key, value, layout, scaling).transpose(1, 2).contiguous(), None
+    if isinstance(attention_mask, Layout):
+        raise NotImplementedError("this attention needs a dense mask")
+    return original(module, query, key, value, attention_mask, dropout, scaling, *rest, **kwargs)

@@ -1,0 +1,183 @@
+"""Run a block, or a norm, as a graph that it shares with its equals."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from compat.huggingface import _foreign, _transformers
+from compat.huggingface._attention.masks import Mask
+from compat.huggingface._blocks.reference import References
+from compat.huggingface._blocks.side_effects import SideEffects, count_differentiable
+from compat.huggingface._compiled import (
+    Call,
+    CannotCompile,
+    Compiled,
+    Cost,
+    Refused,
+    note_results,
+    refuse_to_run_eagerly,
+)
+from compat.huggingface._deferred import made_real, replaced
+from compat.huggingface._forwards import Args, Kwargs
+from compat.huggingface._notes import Notes
+from compat.huggingface._plan import Need, Obstacle, Way
+from compat.huggingface._settings import Settings
+from compat.huggingface._transformers import collector
+
+# Of a block's input. Statistics and dropout's masks stay below it, and a whole activation does not.
+_MOST_HELD = 0.9
+
+
+def _call(
+    forward: Callable[..., Any], args: Args, kwargs: Kwargs, wanted: tuple[str, ...]
+) -> tuple[Any, dict[str, list[Tensor]]]:
+    """Hooks record outputs, such as a router's logits, in lists. A graph must have lists of its own."""
+    refuse_to_run_eagerly()
+    recorded: dict[str, list[Tensor]] = {name: [] for name in wanted}
+    token = collector.set(recorded) if collector is not None else None
+    result = forward(*args, **kwargs)
+    if collector is not None:
+        collector.reset(token)
+    note_results(count_differentiable((result, recorded)))
+    return result, recorded
+
+
+def _wanted() -> tuple[str, ...]:
+    """The blocks' own results are recorded by hooks outside the graph."""
+    collected = collector.get() if collector is not None else None
+    return tuple(name for name in collected or () if "hidden_states" not in name)
+
+
+def _above_the_floor(way: Way, stream: Tensor, is_fused: bool, cost: Cost) -> Obstacle | None:
+    if cost.held - (cost.attention if way is Way.SAVE else 0) >= _MOST_HELD * stream.nbytes:
+        return Obstacle(
+            f"its plan would hold more than a checkpoint: the results of {', '.join(cost.plan.saved)}"
+        )
+    # Dense scores set the peak, and only fusion makes them smaller than in eager mode.
+    if not cost.attention and not is_fused:
+        return Obstacle("its attention has dense scores, which this backend does not fuse")
+    return None
+
+
+def _own_code(module: nn.Module) -> tuple[Any, ...]:
+    """What other people's code a module runs. A failure with one such set says nothing of another."""
+    forwards = (vars(each).get("forward") for each in module.modules() if each is not module)
+    functions = (getattr(each, "__func__", each) for each in forwards if each is not None)
+    return F.scaled_dot_product_attention, *(getattr(each, "__code__", type(each)) for each in functions)
+
+
+class Kind:
+    """Modules of one class and size. It keeps their graphs, and what compiling them has shown."""
+
+    def __init__(self, name: str, settings: Settings, *, is_block: bool, obstacle: Obstacle | None) -> None:
+        self.name, self._is_block, self._obstacle = name, is_block, obstacle
+        self._refusals: dict[tuple[Any, ...], Obstacle] = {}
+        self._needs_dense_mask: set[tuple[Any, ...]] = set()
+        self._references, self._side_effects = References(), SideEffects()
+        self._compiled = {
+            way: Compiled(
+                _call, f"{name}_{way.name}", settings.for_a_block(way is Way.RECOMPUTE), settings.for_torch
+            )
+            for way in (Way.SAVE, Way.RECOMPUTE)
+        }
+
+    @property
+    def graphs(self) -> int:
+        return sum(each.graphs for each in self._compiled.values())
+
+    @property
+    def costs(self) -> dict[Way, Cost]:
+        return {way: each.cost for way, each in self._compiled.items() if each.cost}
+
+    def needs(self, tokens: int, gradients: int) -> dict[Way, Need]:
+        """A way that has no graph yet is judged by the other. There are none if neither has."""
+        if not self.costs:
+            return {}
+        needs = {way: cost.scaled(tokens, gradients) for way, cost in self.costs.items()}
+        way, cost = next(iter(self.costs.items()))
+        attention, stock = (each * tokens // cost.tokens for each in (cost.attention, cost.stock_peak))
+        held, peak, *rest = needs[way]
+        return {
+            Way.SAVE: Need(held + attention, peak + attention, *rest),
+            Way.RECOMPUTE: Need(max(held - attention, 0), peak + attention, *rest),
+            Way.FLOOR: Need(0, stock, rest[0]),
+        } | needs
+
+    def obstacle(self, module: nn.Module) -> Obstacle | None:
+        """What stands against a graph for this module, as things are now."""
+        if self._obstacle:
+            return self._obstacle
+        if _foreign.has_global_hooks() or any(_foreign.hooks_inside(module)):
+            return Obstacle("it has hooks inside, which could not see into a graph")
+        if _foreign.has_function_mode() or _foreign.is_for_sharding(F.scaled_dot_product_attention):
+            return Obstacle("other code has taken over torch's functions")
+        if any("attentions" in name for name in _wanted()):
+            return Obstacle("the call asks for attention's weights, whose gradients a graph would hide")
+        return self._refusals.get(_own_code(module)) if self._refusals else None
+
+    def refuse(self, module: nn.Module, refusal: Refused) -> None:
+        """Call this once the module's own code has run. If that raises too, the input was at fault."""
+        if refusal.is_lasting:
+            self._refusals[_own_code(module)] = refusal.obstacle
+
+    def _attempt(
+        self, way: Way, module: nn.Module, forward: Any, stream: Tensor, only_compiles: bool, inputs: Any
+    ) -> Any:
+        (function, bound), (args, kwargs) = self._references.of(module, forward, stream), inputs
+        traced = bound[0] if bound and isinstance(bound[0], nn.Module) else module
+        call = Call(stream.shape[:-1].numel(), stream.nbytes, only_compiles=only_compiles)
+        call.check_graph = lambda graph: self._side_effects.obstacle(
+            graph, traced, [kwargs, *args, *kwargs.values()], call.results
+        )
+        call.copied_inputs = sum(
+            each.nbytes for each in tree_leaves(inputs) if type(each) is Tensor and each.ndim < 4
+        )
+        if self._is_block:
+            call.check_cost = functools.partial(
+                _above_the_floor, way, stream, self._compiled[way].is_inductor
+            )
+        try:
+            outputs = self._compiled[way](call, function, (*bound, *args), kwargs, _wanted())
+        finally:
+            vars(call).clear()  # the checks hold the inputs, and the first of them holds the call
+        if only_compiles:
+            return None
+        for name, values in outputs[1].items():
+            collector.get()[name] += values
+        return outputs[0]
+
+    def run(
+        self,
+        way: Way,
+        module: nn.Module,
+        forward: Any,
+        inputs: Any,
+        stream: Tensor,
+        notes: Notes,
+        *,
+        only_compiles: bool = False,
+    ) -> Any:
+        """`inputs` are the args and the kwargs. It raises `Refused` before anything has run."""
+        attempt = functools.partial(self._attempt, way, module, forward, stream, only_compiles)
+        masks = [each for each in tree_leaves(inputs) if isinstance(each, Mask)]
+        has_layouts = (
+            bool(masks) and all(mask.has_layout for mask in masks) and _transformers.has_stock_sdpa()
+        )
+        is_known_to_fail = bool(self._needs_dense_mask) and _own_code(module) in self._needs_dense_mask
+        if has_layouts and not is_known_to_fail:
+            with contextlib.suppress(CannotCompile, NotImplementedError):
+                return attempt(replaced(Mask, lambda mask: mask.in_pieces, inputs))
+        result = attempt(made_real(inputs))
+        if has_layouts:
+            self._needs_dense_mask.add(_own_code(module))
+            notes.add(self.name, "a dense mask, as its attention has dropout or does more with the mask")
+        return result
+
+
+def size_key(module: nn.Module) -> tuple[Any, ...]:
+    return type(module), *((name, each.shape) for name, each in module.named_parameters())

@@ -1,0 +1,262 @@
+"""Take the blocks of a decoder through a step, each on the way that the step's plan gives it."""
+
+import contextlib
+import functools
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import Cache
+
+from compat.huggingface import _foreign, _plan, _step, _transformers
+from compat.huggingface._blocks import floor, offload
+from compat.huggingface._blocks.kind import Kind, size_key
+from compat.huggingface._blocks.users_checkpoint import UsersCheckpoint
+from compat.huggingface._compiled import Refused
+from compat.huggingface._deferred import Deferred, made_real
+from compat.huggingface._forwards import Args, Forward, Kwargs, unbound
+from compat.huggingface._head.logits import product_dtype
+from compat.huggingface._notes import Notes
+from compat.huggingface._plan import Batch, Costs, Obstacle, Way
+from compat.huggingface._settings import Settings
+from compat.huggingface._step import STEP, Step
+from compat.huggingface._structure import Structure, why_not_compiled
+from compat.long_context.plan import format_bytes
+
+
+def _gradient_bytes(weight: Tensor) -> int:
+    """On this rank."""
+    shard = getattr(weight, "_local_tensor", weight)
+    return shard.numel() * shard.element_size() if weight.requires_grad else 0
+
+
+def _stream_of(args: Args, kwargs: Kwargs) -> Tensor | None:
+    first = args[0] if args else kwargs.get("hidden_states")
+    return first if isinstance(first, Tensor) and first.ndim > 2 else None
+
+
+def _is_dense_mask(value: Any, stream: Tensor) -> bool:
+    if not isinstance(value, Tensor) or isinstance(value, Deferred):
+        return False
+    return value.ndim == 4 and value.shape[2] == value.shape[3] == stream.shape[1]
+
+
+def _own_forward(forward: Forward) -> Callable[..., Any]:
+    function, bound = unbound(forward.original())
+    return types.MethodType(_transformers.without_checkpointing(function), *bound) if bound else function
+
+
+def _with_useful_cache(block: nn.Module, kwargs: Kwargs) -> Kwargs:
+    """Transformers gives a block that it checkpoints no cache, which is wrong if that holds a prefix."""
+    has_prefix = any(isinstance(each, Cache) and _transformers.has_prefix(each) for each in kwargs.values())
+    is_dropped = _transformers.is_checkpointed(block) and not has_prefix
+    return _transformers.without_cache(block, kwargs) if is_dropped else kwargs
+
+
+@contextlib.contextmanager
+def _counting_saved(module: nn.Module, sizes: dict[int | None, int]) -> Iterator[None]:
+    weights = set(map(offload.address, module.parameters()))
+
+    def count(tensor: Tensor) -> Tensor:
+        if (address := offload.address(tensor)) is not None and address not in weights:
+            sizes[address] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda each: each):
+        yield
+
+
+class Stack:
+    def __init__(self, structure: Structure, settings: Settings, logged: set[tuple[str, str]]) -> None:
+        self._structure, self._settings, self._logged = structure, settings, logged
+        self._places = {block: place for place, block in enumerate(structure.blocks)}
+        self.kinds = self._sort([*structure.blocks, *structure.norms])
+        self._forwards = {block: Forward(block, self._run_block) for block in self._places}
+        self._forwards |= {norm: Forward(norm, self._run_norm) for norm in structure.norms}
+        # By kind and reason: what a block that runs as before was seen to keep, for each byte of its input.
+        self._kept: dict[tuple[Kind, str], float] = {}
+
+    def _sort(self, modules: list[nn.Module]) -> dict[nn.Module, Kind]:
+        kinds: dict[Any, Kind] = {}
+        names = Counter[str]()
+        for module in modules:
+            if size_key(module) not in kinds:
+                names[name := type(module).__name__] += 1
+                if names[name] > 1:
+                    name += f"_{names[name]}"
+                is_block = module in self._places
+                reason = why_not_compiled(module, self._structure.decoder) if is_block else ""
+                obstacle = Obstacle(reason) if reason else None
+                kinds[size_key(module)] = Kind(name, self._settings, is_block=is_block, obstacle=obstacle)
+        return {module: kinds[size_key(module)] for module in modules}
+
+    def prepare(self) -> None:
+        """Since the last step the user may have bound kernels, or switched checkpointing on."""
+        for module, forward in self._forwards.items():
+            forward.put_back()
+            if module in self._places:
+                UsersCheckpoint.install(forward)
+
+    def remove(self) -> None:
+        for module, forward in self._forwards.items():
+            UsersCheckpoint.remove(module)
+            forward.remove()
+
+    def costs(self, step: Step) -> Costs:
+        assert step.batch
+        assert step.stream
+        shape, dtype, device = step.stream
+        like = torch.empty((), dtype=dtype, device=device).expand(shape)
+        blocks, of_blocks = self._structure.blocks, step.batch.gradients[0]
+        needs = [
+            self.kinds[block].needs(step.batch.tokens, size)
+            for block, size in zip(blocks, of_blocks, strict=True)
+        ]
+        return Costs(step.batch, needs, step.head_costs_for(like) if step.head_costs_for else None)
+
+    def _obstacle(self, block: nn.Module, inputs: Any) -> Obstacle | None:
+        if obstacle := floor.why_unsafe(block, inputs, UsersCheckpoint.of(block)):
+            return obstacle
+        if any(isinstance(each, Cache) for each in tree_leaves(inputs)):
+            return Obstacle("the call passes a cache or use_cache=True")
+        return self.kinds[block].obstacle(block)
+
+    def _batch(self, inputs: Any, stream: Tensor) -> Batch:
+        blocks = self._structure.blocks
+        is_trained = [any(each.requires_grad for each in block.parameters()) for block in blocks]
+        first_trained = 0 if stream.requires_grad else [*is_trained, True].index(True)
+        users = [UsersCheckpoint.of(block) for block in blocks]
+        return Batch(
+            stream.shape[:-1].numel(),
+            stream.nbytes,
+            not stream.is_cpu and (self._settings.offload or any(map(_transformers.offloads, users))),
+            [self._obstacle(block, inputs) for block in blocks],
+            first_trained,
+            self._structure.gradients(_gradient_bytes),
+            any(users),
+        )
+
+    def _make_plan(self, step: Step, forward: Forward, inputs: Any, stream: Tensor) -> None:
+        """At the first block, whose input shows the sizes. Nothing of the blocks has run yet."""
+        block, settings = forward.module, self._settings
+        limits, kind = (settings.recompute_attention, settings.peak_memory), self.kinds[block]
+        step.batch = self._batch(inputs, stream)
+        step.stream = stream.shape, product_dtype(stream), stream.device
+        is_new = not kind.costs and not step.batch.obstacles[self._places[block]]
+        if is_new and _plan.depends_on_costs(self.costs(step), *limits):
+            with contextlib.suppress(Refused):
+                kind.run(
+                    Way.SAVE, block, _own_forward(forward), inputs, stream, step.notes, only_compiles=True
+                )
+        step.plan = _plan.make(self.costs(step), *limits)
+        for warning in step.plan.warnings:
+            step.notes.warn(STEP, warning)
+        for note in step.plan.notes:
+            step.notes.add(STEP, note)
+
+    def _planned_way(self, step: Step | None, forward: Forward, inputs: Any, stream: Tensor) -> Way:
+        block, settings = forward.module, self._settings
+        if step and step.plan is None:
+            self._make_plan(step, forward, inputs, stream)
+        if step and step.plan and not _foreign.has_saved_tensor_hooks():
+            way = step.plan.ways[self._places[block]]
+            if step.batch and (way.is_planned or not step.batch.obstacles[self._places[block]]):
+                return way
+        is_checkpointed = _transformers.is_checkpointed(block)
+        return _plan.way_without_costs(settings.recompute_attention, settings.peak_memory, is_checkpointed)
+
+    def _offloading(
+        self, block: nn.Module, inputs: Any, stream: Tensor
+    ) -> contextlib.AbstractContextManager[None]:
+        is_asked = self._settings.offload or _transformers.offloads(UsersCheckpoint.of(block))
+        if not is_asked or stream.is_cpu:
+            return contextlib.nullcontext()
+        return offload.offloading(
+            block, stream, [each for each in tree_leaves(inputs) if not isinstance(each, Deferred)]
+        )
+
+    def _run_block(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        block, stream = forward.module, _stream_of(args, kwargs)
+        step = _step.current(self._structure.decoder)
+        if stream is None or stream.shape[-2] < self._settings.min_sequence:
+            return self._run_as_before(forward, args, kwargs)
+        step = step if step and step.saves_memory else None
+        kind, notes = self.kinds[block], step.notes if step else Notes(self._logged)
+        inputs, own = (args, _with_useful_cache(block, kwargs)), _own_forward(forward)
+        way = self._planned_way(step, forward, inputs, stream)
+        # Asked again, as a hook on an earlier block may have added hooks to this one.
+        obstacle, refusal = self._obstacle(block, inputs), None
+        if any(_is_dense_mask(each, stream) for each in tree_leaves(inputs)):
+            notes.add(kind.name, "is given a dense mask")
+        if way.is_planned and not obstacle:
+            try:
+                with self._offloading(block, inputs, stream):
+                    result = kind.run(way, block, own, inputs, stream, notes)
+            except Refused as error:
+                refusal = Refused(error.obstacle, is_lasting=error.is_lasting)  # without its traceback
+                obstacle = refusal.obstacle
+        if obstacle and obstacle.way is Way.AS_BEFORE:
+            way, result = Way.AS_BEFORE, self._run_at_a_cost(forward, args, kwargs, obstacle, notes)
+        elif obstacle or way is Way.FLOOR:
+            # A hook may do anything with a mask, and expects a plain tensor.
+            inputs = made_real(inputs) if any(_foreign.hooks_inside(block)) else inputs
+            with self._offloading(block, inputs, stream):
+                way, result = Way.FLOOR, floor.run(block, own, inputs, stream, UsersCheckpoint.of(block))
+            if obstacle:
+                notes.warn(kind.name, f"runs under checkpointing: {obstacle.reason}")
+        if refusal:
+            kind.refuse(block, refusal)
+        if step:
+            step.repeats_blocks = step.repeats_blocks or self._places[block] in step.ways
+            step.ways[self._places[block]] = way
+        return result
+
+    def _run_as_before(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        block, own = forward.module, _own_forward(forward)
+        args, kwargs = made_real((args, kwargs))
+        if (users := UsersCheckpoint.of(block)) is None:
+            return own(*args, **kwargs)
+        return users(functools.partial(own, **_transformers.without_cache(block, kwargs)), *args)
+
+    def _run_at_a_cost(
+        self, forward: Forward, args: Args, kwargs: Kwargs, obstacle: Obstacle, notes: Notes
+    ) -> Any:
+        block, stream = forward.module, _stream_of(args, kwargs)
+        key, sizes = (self.kinds[block], obstacle.reason), dict[int | None, int]()
+        is_checkpointed = UsersCheckpoint.of(block) is not None
+        is_measured = key not in self._kept and not is_checkpointed and not _foreign.has_saved_tensor_hooks()
+        with _counting_saved(block, sizes) if is_measured else contextlib.nullcontext():
+            result = self._run_as_before(forward, args, kwargs)
+        assert stream is not None
+        if is_measured:
+            self._kept[key] = sum(sizes.values()) / stream.nbytes
+        cost = ". Each block keeps all its activations"
+        if is_checkpointed:
+            cost = ". It keeps its own checkpointing"
+        elif key in self._kept:
+            kept = format_bytes(int(self._kept[key] * stream.nbytes))
+            cost += f", {kept} where a checkpoint keeps {format_bytes(stream.nbytes)}"
+        notes.warn(self.kinds[block].name, f"runs as before: {obstacle.reason}", detail=cost)
+        return result
+
+    def _run_norm(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Checkpointing leaves the last norm alone, so its own code is the floor."""
+        norm, stream, refusal = forward.module, _stream_of(args, kwargs), None
+        kind, step = self.kinds[norm], _step.current(self._structure.decoder)
+        if not step or not step.saves_memory or stream is None:
+            return forward.original()(*args, **kwargs)
+        if not (obstacle := kind.obstacle(norm)):
+            try:
+                return kind.run(Way.SAVE, norm, forward.original(), (args, kwargs), stream, step.notes)
+            except Refused as error:
+                refusal = Refused(error.obstacle, is_lasting=error.is_lasting)
+                obstacle = refusal.obstacle
+        result = forward.original()(*args, **kwargs)
+        step.notes.add(kind.name, f"runs as before: {obstacle.reason}")
+        if refusal:
+            kind.refuse(norm, refusal)
+        return result

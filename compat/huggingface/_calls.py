@@ -1,0 +1,139 @@
+"""Take a call of the model through the stages: documents, masks, plan, blocks, head."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from compat.huggingface import _step, _transformers
+from compat.huggingface._arguments import Arguments, names_of
+from compat.huggingface._attention import documents
+from compat.huggingface._blocks.stack import Stack
+from compat.huggingface._deferred import Deferred
+from compat.huggingface._forwards import Args, Forward, Kwargs, is_training
+from compat.huggingface._head.head import Head
+from compat.huggingface._notes import Notes
+from compat.huggingface._settings import Settings
+from compat.huggingface._step import STEP, Step
+from compat.huggingface._structure import Structure, why_not_compiled
+
+
+class Calls:
+    """It wraps the model, its decoder, and any model between the two."""
+
+    def __init__(self, structure: Structure, settings: Settings) -> None:
+        self.structure, self._settings = structure, settings
+        self._logged: set[tuple[str, str]] = set()
+        self.head = Head(structure.model, structure.decoder, settings)
+        self.stack = Stack(structure, settings, self._logged)
+        # For the report alone: the latest training step that has returned.
+        self.latest: Step | None = None
+        self._names = {level: names_of(level) for level in structure.levels}
+        self._forwards = [
+            Forward(level, self._run, self._applies_to(names)) for level, names in self._names.items()
+        ]
+        self._is_recurrent = any(why_not_compiled(block, structure.decoder) for block in structure.blocks)
+
+    def remove(self) -> None:
+        self.head.remove()
+        self.stack.remove()
+        for forward in self._forwards:
+            forward.remove()
+
+    def _applies_to(self, names: list[str]) -> Any:
+        def applies(module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
+            """Dynamo traces this when the user compiles the model for evaluation."""
+            if is_training(module) or _step.current() is not None:
+                return True
+            place = names.index("position_ids") if "position_ids" in names else len(args)
+            positions = args[place] if place < len(args) else kwargs.get("position_ids")
+            if documents.text_positions(positions) is None:
+                return False
+            return self._has_documents(module, args, kwargs)
+
+        return applies
+
+    @torch.compiler.disable
+    def _has_documents(self, module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        call = Arguments(module, self._names[module], args, kwargs)
+        return not call.has_cache and self._find_documents(call) is not None
+
+    def _find_documents(self, call: Arguments) -> documents.Documents | None:
+        positions, mask = documents.text_positions(call["position_ids"]), call.padding_mask
+        has_own_mask = mask is None and call["attention_mask"] is not None
+        if (
+            positions is None
+            or call.tokens is None
+            or has_own_mask
+            or call["encoder_hidden_states"] is not None
+        ):
+            return None
+        return documents.find(
+            positions, mask, len(call.tokens), _transformers.first_position(self.structure.decoder)
+        )
+
+    def _step_for(self, module: nn.Module, call: Arguments) -> Step:
+        """That of the outer model, unless this is another call from inside it, as a hook may make."""
+        decoder = self.structure.decoder
+        saves_memory = is_training(module) and not call.is_shorter_than(self._settings.min_sequence)
+        outer = _step.current(decoder)
+        if outer and outer.saves_memory == saves_memory and not outer.entered & {module, decoder}:
+            return outer
+        configs = [level.config for level in self.structure.levels]
+        configs += [config.get_text_config() for config in configs]
+        return Step(
+            decoder, configs, Notes(self._logged), saves_memory, has_other_inputs=call.has_other_inputs
+        )
+
+    def _run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        module: Any = forward.module
+        call = Arguments(module, self._names[module], args, kwargs)
+        step = self._step_for(module, call)
+        is_outermost = not step.entered
+        step.entered.add(module)
+        if step.documents is None:
+            step.documents = self._find_documents(call)
+        if step.saves_memory:
+            call.drop_unasked_cache()
+            if module is self.structure.model:
+                self.head.open(step, forward.original(), call["labels"] is not None)
+        if module is self.structure.decoder:
+            self._open_decoder(step, call)
+        with _step.running(step):
+            output = forward.original()(*call.args, **call.kwargs)
+        if module is self.structure.model and step.saves_memory:
+            output = self.head.close(step, output)
+        if is_outermost:
+            self._close(step, module)
+        return output
+
+    def _open_decoder(self, step: Step, call: Arguments) -> None:
+        attention = _transformers.attention_of(self.structure.decoder.config)
+        if step.documents and "flash" in attention and not call.has_cache and not self._is_recurrent:
+            step.has_kept_apart, is_token = True, step.documents.is_token
+            # It finds the documents itself in a single row with no padding.
+            if (len(is_token) > 1 or not is_token.all()) and call.tokens is not None:
+                lengths = documents.for_flash_attention(step.documents, call.tokens.device)
+                call.kwargs = lengths | call.kwargs
+                call["attention_mask"] = None
+        if not step.saves_memory:
+            return
+        self.stack.prepare()
+        if getattr(mask := call["attention_mask"], "ndim", 0) == 4 and not isinstance(mask, Deferred):
+            step.notes.add(STEP, "a dense mask, as the batch has one")
+        if attention == "eager" and hasattr(self.structure.decoder.config, "num_attention_heads"):
+            step.notes.add(STEP, "a dense mask and dense scores, as the model's attention is 'eager'")
+        elif attention not in ("sdpa", "eager"):
+            step.notes.add(STEP, f"attention stays {attention!r}")
+        if self.structure.is_in_torchs_checkpoints:
+            step.notes.warn(STEP, "torch's checkpoint wrapper runs each block twice; it is faster without")
+
+    def _close(self, step: Step, module: nn.Module) -> None:
+        if step.documents and (self._is_recurrent or not step.has_kept_apart):
+            step.notes.warn(STEP, "this model's packed documents may see each other, as they do without us")
+        elif step.documents:
+            step.notes.add(
+                STEP, "packed documents are kept apart, which stock does only with no mask and no cache"
+            )
+        if is_training(module):
+            self.latest = step

@@ -1,0 +1,112 @@
+"""Our edits to transformers and DeepSpeed. Each passes on every call that is not for a model of ours."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compat._engine import registry
+from compat._engine.declaration import Patch, Probe, Wrap
+from compat.huggingface import _step, _transformers
+from compat.huggingface._attention import masks
+from compat.huggingface._attention.layout import causal_ranges, lay_out
+from compat.huggingface._compiled import Call, Compiled, is_tracing_ours
+from compat.long_context._options import Options
+
+# On a decoder. It gives the modules that run as one graph.
+MARK = "_is_compiled_by_compat"
+
+
+class Mark:
+    def __init__(self, parts: Callable[[], list[nn.Module]]) -> None:
+        self.parts = parts
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not compiled."""
+        return bool, ()
+
+
+def _mask_function(original: Callable[..., Any], self: Any, key: str) -> Any:
+    stock = original(self, key)
+    return functools.partial(masks.make_mask, step, stock) if (step := _step.current()) else stock
+
+
+def _linear(
+    original: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """ZeRO-3's saves the weight and not a view of it. Dynamo cannot trace it, and our plans do the same."""
+    if torch.compiler.is_dynamo_compiling() and is_tracing_ours():
+        return torch._C._nn.linear(input, weight, bias)
+    return original(input, weight, bias)
+
+
+def _set_hooks(original: Callable[..., None], self: Any) -> None:
+    """ZeRO-3 gathers the weights of a leaf at once, so that none of its hooks lies inside a graph."""
+    marks = (vars(module).get(MARK) for module in self.module.modules())
+    parts = [part for mark in marks if isinstance(mark, Mark) for part in mark.parts()]
+    leaves = [part for part in parts if any(part.children()) and not hasattr(part, "_z3_leaf")]
+    for leaf in leaves:
+        vars(leaf)["_z3_leaf"] = True
+    original(self)
+    # It would reduce a leaf's gradients when its input's is ready: too early if there is none, as under
+    # LoRA, or if a weight is tied. Without this attribute each weight's is reduced when it is whole.
+    for leaf in leaves:
+        for weight in leaf.parameters():
+            if getattr(weight, "ds_z3_leaf_module", None) is leaf:
+                delattr(weight, "ds_z3_leaf_module")
+
+
+def _probe_masks() -> list[float]:
+    """The second token is padding, so both see the first alone."""
+    assert _transformers.sdpa_attention
+    layout = lay_out(causal_ranges(torch.tensor([[True, False]])), torch.device("cpu"))
+    values = torch.tensor([1.0, 5.0]).view(1, 1, 2, 1)
+    return _transformers.sdpa_attention(nn.Module(), values, values, values, layout)[0].flatten().tolist()
+
+
+def _through_zero3s_linear(linear: Callable[..., Tensor], rows: Tensor) -> Tensor:
+    return linear(rows, rows)
+
+
+def _probe_zero3() -> list[list[float]]:
+    linear = importlib.import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
+    compiled = Compiled(_through_zero3s_linear, "probe", Options(), {"backend": "aot_eager"})
+    return compiled(Call(), linear, torch.ones(1, 2, requires_grad=True)).tolist()
+
+
+PATCHES = (
+    Patch(
+        name="huggingface_masks",
+        summary="A model that compat.huggingface has compiled gets dense masks, and mixes packed documents",
+        range=">=2.6",
+        edits=(
+            Wrap(_transformers.MASK_LOOKUP, _mask_function),
+            Wrap(_transformers.SDPA_FUNCTION, masks.attention, in_place=True),
+        ),
+        probe=Probe(_probe_masks, [1.0, 1.0]),
+    ),
+    Patch(
+        name="huggingface_zero3",
+        summary="ZeRO-3's hooks and its linear layer break the graphs of compat.huggingface",
+        range=">=2.6",
+        edits=(
+            Wrap("deepspeed.runtime.zero.linear:zero3_linear_wrap", _linear, in_place=True),
+            Wrap(
+                "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.setup_zero_stage3_hooks",
+                _set_hooks,
+            ),
+        ),
+        probe=Probe(_probe_zero3, [[2.0]]),
+    ),
+)
+
+
+def apply() -> None:
+    """They stay on, since a backward may still need them after `remove()`."""
+    # `apply_all(strict=True)` imports what any registered patch edits.
+    for patch in PATCHES:
+        if importlib.util.find_spec(patch.edits[0].module.partition(".")[0]):
+            registry.apply(registry.register(patch).name)

@@ -1,0 +1,1 @@
+"""The LM head: its loss without the full logits, and those logits on demand."""

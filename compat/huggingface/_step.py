@@ -1,0 +1,66 @@
+"""One call of a model. The model's own code lies between our wrappers, so a context variable carries it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compat.huggingface._attention.documents import Documents
+from compat.huggingface._notes import Notes
+from compat.huggingface._plan import Batch, HeadCosts, Plan, Way
+
+STEP = "the step"
+
+
+@dataclass
+class Step:
+    """Each stage fills in its own fields, in this order."""
+
+    # The decoder, which names the model that this step is of.
+    owner: torch.nn.Module
+    # Those whose masks are the decoder's.
+    configs: Sequence[Any]
+    notes: Notes
+    # False in evaluation and for short sequences, where only the documents are ours.
+    saves_memory: bool
+    # For `fit`, whose tensors have no values to read a layout from.
+    is_projected: bool = False
+    entered: set[torch.nn.Module] = field(default_factory=set)
+    # Whether it runs on more than text, as a tower for images does.
+    has_other_inputs: bool = False
+    # The layer whose logits are deferred, and what it is expected to need beside a block's input.
+    head: torch.nn.Module | None = None
+    head_costs_for: Callable[[torch.Tensor], HeadCosts] | None = None
+    documents: Documents | None = None
+    has_kept_apart: bool = False
+    batch: Batch | None = None
+    # Of a block's input, with the dtype that a linear layer gives it.
+    stream: tuple[torch.Size, torch.dtype, torch.device] | None = None
+    plan: Plan | None = None
+    # How each block ran, by its place. One that cannot go its planned way falls to the floor.
+    ways: dict[int, Way] = field(default_factory=dict)
+    repeats_blocks: bool = False
+    # While the head's hooks run for a loss: what to call between them, with its forward and its input.
+    between_hooks: Callable[..., torch.Tensor] | None = None
+    has_spared_logits: bool = False
+
+
+_current: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+def current(owner: torch.nn.Module | None = None) -> Step | None:
+    """Code that Dynamo traces is in no step."""
+    step = None if torch.compiler.is_dynamo_compiling() else _current.get()
+    return step if step and (owner is None or step.owner is owner) else None
+
+
+@contextlib.contextmanager
+def running(step: Step | None) -> Iterator[None]:
+    token = _current.set(step)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,190 @@
+"""Every private name that we use of transformers, and of the libraries that wrap its models.
+
+A release may lack any of them. Each function here then has an answer that is safe, and `missing` says
+what the user loses.
+"""
+
+import copy
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache
+
+SDPA_FUNCTION = "transformers.integrations.sdpa_attention:sdpa_attention_forward"
+MASK_LOOKUP = "transformers.masking_utils:AttentionMaskInterface.__getitem__"
+CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
+# What a mask function is given, as far as we read it.
+MASK_ARGUMENTS = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "device"}
+TRL_OFFLOADING = "trl.models.activation_offloading"
+
+
+def _find(path: str) -> Any:
+    module, _, name = path.partition(":")
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+sdpa_mask: Callable[..., Any] | None = _find("transformers.masking_utils:sdpa_mask")
+sdpa_attention: Callable[..., Any] | None = _find(SDPA_FUNCTION)
+# Holds the lists in which hooks record outputs, such as a router's logits.
+collector: Any = _find("transformers.utils.output_capturing:_active_collector")
+_attention_functions: Any = _find("transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS")
+_block_class: type | None = _find("transformers.modeling_layers:GradientCheckpointingLayer")
+_growing_layers = {
+    _find(f"transformers.cache_utils:{name}") for name in ("DynamicLayer", "DynamicSlidingWindowLayer")
+}
+# Our attention has none of the extras that this release's reads from its keyword arguments.
+_constants = sdpa_attention.__code__.co_consts if sdpa_attention else ()
+_read_names = [name for name in _constants if isinstance(name, str) and name.isidentifier()]
+ATTENTION_EXTRAS = ("softcap", "position_bias", "s_aux", *_read_names)
+
+
+def missing() -> list[str]:
+    lost = []
+    if not (sdpa_mask and sdpa_attention and _attention_functions):
+        lost.append("masks stay dense")
+    if collector is None:
+        lost.append("blocks whose outputs are recorded run under checkpointing")
+    return lost
+
+
+def has_stock_sdpa() -> bool:
+    """False if another library has registered its own function under that name."""
+    return bool(sdpa_attention and _attention_functions) and _attention_functions["sdpa"] is sdpa_attention
+
+
+def attention_of(config: Any) -> str:
+    return str(getattr(config, "_attn_implementation", "unknown"))
+
+
+def is_block(module: nn.Module) -> bool:
+    return _block_class is not None and isinstance(module, _block_class)
+
+
+def block_names(model: Any) -> set[str]:
+    return set(getattr(model, "_no_split_modules", None) or ())
+
+
+def first_position(decoder: nn.Module) -> int:
+    """RoBERTa and its relatives count from just after the padding token."""
+    embeddings: Any = getattr(decoder, "embeddings", None)
+    return embeddings.padding_idx + 1 if hasattr(embeddings, "create_position_ids_from_input_ids") else 0
+
+
+def records_outputs(hook: Any) -> bool:
+    return collector is not None and getattr(hook, "__module__", "") == type(collector).__module__
+
+
+def is_own_forward(forward: Any) -> bool:
+    """False for the forward of TRL or of Liger, which reads the head's weight for a loss of its own."""
+    code = getattr(getattr(forward, "__func__", forward), "__code__", None)
+    innermost = getattr(inspect.unwrap(forward), "__code__", None)
+    files = [getattr(each, "co_filename", "") for each in (code, innermost)]
+    return all("transformers" in file and "liger" not in file for file in files)
+
+
+def is_checkpointed(module: nn.Module) -> bool:
+    return bool(getattr(module, "gradient_checkpointing", False)) and checkpoint_of(module) is not None
+
+
+def checkpoint_of(block: nn.Module) -> Any:
+    return vars(block).get("_gradient_checkpointing_func")
+
+
+def set_checkpoint(block: nn.Module, function: Callable[..., Any]) -> None:
+    vars(block)["_gradient_checkpointing_func"] = function
+
+
+def offloads(checkpoint: Any) -> bool:
+    """`activation_checkpointing_enable(offload=True)` records it only in the function that it makes."""
+    code = getattr(getattr(checkpoint, "func", None), "__code__", None)
+    return "save_on_cpu" in getattr(code, "co_names", ())
+
+
+def without_checkpointing(forward: Any) -> Any:
+    """The function that a block's class defined, where transformers has wrapped it in a checkpoint."""
+    while getattr(getattr(forward, "__code__", None), "co_name", "") == "forward_with_checkpointing":
+        forward = forward.__wrapped__
+    return forward
+
+
+def without_cache(block: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """As transformers calls a block that it checkpoints, whose second run would write to the cache again."""
+    names = () if getattr(block, "_can_checkpoint_with_cache", False) else CACHE_ARGUMENTS
+    dropped: dict[str, Any] = {name: None for name in names if name in kwargs}
+    return kwargs | dropped | ({"use_cache": False} if kwargs.get("use_cache") else {})
+
+
+def only_grows(cache: Cache) -> bool:
+    """Whether an update binds new tensors, and writes to none."""
+    return hasattr(cache, "layers") and all(type(layer) in _growing_layers for layer in cache.layers)
+
+
+def has_prefix(cache: Any) -> bool:
+    """Whether it held tokens before this call. Its last layer is the last to be given the new ones."""
+    return only_grows(cache) and bool(cache.layers) and cache.layers[-1].get_seq_length() > 0
+
+
+def copy_of_cache(cache: Any) -> Cache:
+    """For a cache that only grows. It shares the tensors."""
+    twin = copy.copy(cache)
+    twin.layers = list(map(copy.copy, cache.layers))
+    return twin
+
+
+def forward_slot(module: nn.Module) -> str:
+    """The attribute that holds an instance's own forward. With a device map it lies under Accelerate's."""
+    return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"
+
+
+def execution_device(module: nn.Module) -> torch.device | None:
+    """Where a device map sends the module's inputs."""
+    devices = (getattr(vars(each).get("_hf_hook"), "execution_device", None) for each in module.modules())
+    return next((torch.device(each) for each in devices if each is not None), None)
+
+
+def only_moves_inputs(module: nn.Module, device: torch.device) -> bool:
+    """Whether its Accelerate hook would do nothing to inputs on that device."""
+    hook = vars(module).get("_hf_hook")
+    is_plain = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
+    return is_plain and execution_device(module) in (None, device)
+
+
+def takes_kernels(module: nn.Module) -> bool:
+    return hasattr(type(module), "kernel_layer_name")
+
+
+def is_hub_kernel(forward: Any) -> bool:
+    """Whether the `kernels` package loaded it. It promises the result of the forward that it replaces."""
+    repository = getattr(sys.modules.get("kernels"), "LayerRepository", None)
+    loaded = getattr(sys.modules.get(getattr(repository, "__module__", "")), "_CACHED_LAYER", {})
+    return isinstance(forward, types.MethodType) and any(
+        layer.forward is forward.__func__ for layer in loaded.values()
+    )
+
+
+def tables_of_parts(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Its children, and the modules that stand for functions which a kernel may replace."""
+    for name in ("_modules", "_kernel_funcs"):
+        if table := vars(module).get(name):
+            yield name, table
+
+
+def is_traced_context_variable(value: Any) -> bool:
+    """Transformers and `kernels` each have one, which a graph sets and then resets."""
+    return type(value).__name__ == "CompileableContextVar"
+
+
+def vocabulary_of(head: nn.Module) -> int | None:
+    """PEFT's wrappers hold the linear layer first."""
+    candidates = head.modules() if type(head).__module__.startswith("peft.") else [head]
+    sizes = (getattr(each, "out_features", None) for each in candidates)
+    return next((size for size in sizes if isinstance(size, int)), None)
