@@ -1,4 +1,4 @@
-"""Run a bf16 benchmark and the CUDA-critical tests on this host's GPU, within a time limit.
+"""Run two bf16 benchmarks and the CUDA-critical tests on this host's GPU, within a time limit.
 
 It needs no install and no network. The report is written as the stages run, so it survives a lost host.
 """
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -29,7 +29,7 @@ def version(name):
 print("Python", platform.python_version())
 for name in "torch triton transformers wrapt pytest deepspeed peft".split():
     print(name, version(name))
-needed = "wrapt packaging transformers pytest xdist hypothesis".split()
+needed = "wrapt packaging transformers accelerate pytest xdist hypothesis".split()
 if missing := [name for name in needed if not importlib.util.find_spec(name)]:
     sys.exit(f"missing: {', '.join(missing)}. Without a network, put the unzipped wheels on PYTHONPATH")
 if not torch.cuda.is_available():
@@ -96,7 +96,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=CHECKOUT / "build/gpu-report.txt")
     parser.add_argument("--minutes", type=float, default=9, help="the limit for all stages together")
-    parser.add_argument("--skip", choices=["benchmark", "tests"], help="leave all the time to the other")
+    names = ["one-line", "benchmark", "tests"]
+    parser.add_argument(
+        "--skip", choices=names, action="append", default=[], help="leave its time to the rest"
+    )
+    parser.add_argument("--one-line", default="", metavar="ARGS", help="as in --one-line='--layers 2'")
     parser.add_argument("--benchmark", default="", metavar="ARGS", help="as in --benchmark='--tokens 8192'")
     parser.add_argument("--tests", default="", metavar="ARGS", help="as in --tests='-k chunk'")
     arguments = parser.parse_args()
@@ -106,12 +110,15 @@ def main() -> int:
     tests += ["-p", "support.failures_at_once", f"-n{workers}", "--dist=loadgroup"]
     tests += shlex.split(arguments.tests)
     benchmark = ["-m", "benchmarks.bf16_step", *shlex.split(arguments.benchmark)]
+    one_line = ["-m", "benchmarks.one_line", *shlex.split(arguments.one_line)]
     stages = [
         Stage("host", ["-c", DESCRIBE_HOST], needed_by_the_rest=True),
-        Stage("benchmark", benchmark, largest_share=1.0 if arguments.skip else 0.45),
+        Stage("one-line", one_line, largest_share=0.4),
+        Stage("benchmark", benchmark, largest_share=0.35),
         Stage("tests", tests),
     ]
-    stages = [stage for stage in stages if stage.name != arguments.skip]
+    stages = [stage for stage in stages if stage.name not in arguments.skip]
+    stages[-1] = replace(stages[-1], largest_share=1.0)
     return 0 if run_stages(stages, 60 * arguments.minutes, arguments.report) else 1
 
 

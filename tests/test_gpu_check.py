@@ -52,4 +52,14 @@ def test_without_a_gpu_it_says_so_and_runs_nothing(tmp_path):
     python(gpu_check.__file__, "--report", "report.txt", cwd=tmp_path, code=1, CUDA_VISIBLE_DEVICES="")
     report = (tmp_path / "report.txt").read_text()
     assert "torch finds no CUDA device" in report
-    assert report.endswith("benchmark: not run\ntests: not run\n")
+    assert report.endswith("one-line: not run\nbenchmark: not run\ntests: not run\n")
+
+
+@pytest.mark.integration
+@pytest.mark.slow
+def test_the_one_lines_stage_runs_on_a_small_model():
+    pytest.importorskip("transformers", minversion="5.17")
+    done = python(
+        "-m", "benchmarks.one_line", "--width=256", "--layers=1", "--tokens=1024", cwd=gpu_check.CHECKOUT
+    )
+    assert done.stdout.count("| compat |") == 2
