@@ -107,7 +107,7 @@ def test_what_has_no_layout_keeps_the_dense_mask():
     ],
 )
 def test_a_few_families(family, outcome):
-    if family == "mixtral":  # earlier ones have no experts that torch can trace in fp32
+    if family in ("mixtral", "gpt_oss"):  # earlier ones have no experts that torch can trace in fp32
         pytest.importorskip("transformers", minversion="5.27")
     got, details = families.judge(family)
     assert got == outcome, details
@@ -183,6 +183,7 @@ def test_a_loaded_model_stays_compiled_when_it_is_put_in_training_mode(tmp_path)
     assert "no training step" not in str(handle)
 
 
+@pytest.mark.skipif(compat.torch_matches("<2.7"), reason="stock torch cannot trace a whole model either")
 def test_a_compiled_evaluation_is_one_graph_and_a_copy_can_be_compiled():
     model, reference, _ = compiled(tiny("llama", layers=1))
     step(model, inputs := batch() | {"use_cache": False})

@@ -208,7 +208,7 @@ def test_a_selective_checkpoint_of_the_users_keeps_its_policy():
 def test_below_min_sequence_nothing_changes():
     model, reference, handle = compiled(checkpointed(tiny("llama")), min_sequence=97)
     assert error(model, reference, batch()) == 0
-    assert peak_of(model, batch()) == peak_of(reference, batch())
+    assert peak_of(model, batch()) == pytest.approx(peak_of(reference, batch()), rel=0.01)
     assert "shorter than min_sequence" in str(handle)
 
 

@@ -38,7 +38,7 @@ def test_the_first_step_peaks_no_higher_than_checkpointing(chunk_tokens):
 
 def test_the_first_step_recomputes_nothing_that_later_ones_save():
     """That would compile a graph for one step. A head in half precision needs less than one in fp32."""
-    wide = checkpointed(tiny("llama", layers=40, vocab_size=8000).bfloat16())
+    wide = checkpointed(tiny("llama", layers=40, vocab_size=8000, **FUSED).bfloat16())
     model, _, handle = compiled(wide, chunk_tokens="auto")
     for _ in range(2):
         step(model, batch("none", tokens=128, rows=1))
@@ -46,7 +46,7 @@ def test_the_first_step_recomputes_nothing_that_later_ones_save():
 
 
 def test_the_prediction_counts_both_gradients_of_a_tied_embedding():
-    model, _, handle = compiled(tiny("llama", layers=1, vocab_size=50_000, tie_word_embeddings=True))
+    model, _, handle = compiled(tiny("llama", layers=1, vocab_size=50_000, tie_word_embeddings=True, **FUSED))
     peak = peak_of(model, batch("none", tokens=16, rows=1)) / 2**20
     predicted = handle.report().predicted_peak / 2**20
     assert 0.98 < predicted / peak < 1.1
@@ -81,7 +81,7 @@ def test_chunks_follow_each_batch_and_not_the_first_ones():
 
 
 def test_the_report_says_unknown_and_claims_no_saving_that_did_not_happen():
-    model, _, handle = compiled(tiny("llama"))
+    model, _, handle = compiled(tiny("llama", **FUSED))
     step(model, batch())
     report = handle.report()
     assert (report.blocks, report.unknown) == ({"attention saved": LAYERS}, ())
