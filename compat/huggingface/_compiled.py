@@ -144,9 +144,11 @@ def _patched(config: Any, **settings: Any) -> contextlib.AbstractContextManager[
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
-def _needs_a_backward(graph: torch.fx.GraphModule) -> bool:
-    outputs = graph.graph.find_nodes(op="output")[0].all_input_nodes
-    return any(getattr(node.meta.get("example_value"), "requires_grad", False) for node in outputs)
+def differentiable_outputs(graph: torch.fx.GraphModule) -> int:
+    values = (
+        node.meta.get("example_value") for node in graph.graph.find_nodes(op="output")[0].all_input_nodes
+    )
+    return sum(isinstance(each, torch.Tensor) and each.requires_grad for each in values)
 
 
 class Compiled:
@@ -192,7 +194,7 @@ class Compiled:
         # A graph from that cache has no plan to report. Inductor's own cache still serves the kernels.
         # And a backward that cannot be compiled must fail now, while the eager code can take over.
         settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-        needs_a_plan = _needs_a_backward(graph)
+        needs_a_plan = differentiable_outputs(graph) > 0
         # A backward that overwrites what was saved refuses `retain_graph=True`.
         with _patched(torch._functorch.config, donated_buffer=False, **settings):
             compiled = self._inner(graph, inputs)

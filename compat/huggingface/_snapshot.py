@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 from compat.huggingface._foreign import FORWARD_HOOKS
 
@@ -27,6 +28,19 @@ class _Copy(NamedTuple):
     original: Tensor
     version: int
     values: Tensor | None
+
+
+class RandomState:
+    """Of torch's generators, on the CPU and on the device of `like`."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._on_the_cpu = torch.get_rng_state()
+        self.devices, self._on_the_devices = get_device_states(like)
+
+    def apply(self) -> None:
+        torch.set_rng_state(self._on_the_cpu)
+        if self.devices:
+            set_device_states(self.devices, self._on_the_devices)
 
 
 def detached(tensor: Tensor) -> Tensor:

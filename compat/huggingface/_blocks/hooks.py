@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import get_device_states, set_device_states
 
-from compat.huggingface import _foreign
-from compat.huggingface._snapshot import Snapshot, assign, detached
+from compat.huggingface import _foreign, _transformers
+from compat.huggingface._snapshot import RandomState, Snapshot, assign, detached
 
 
 class _Given:
@@ -29,7 +28,7 @@ class _Effect(NamedTuple):
     arguments: Any
     overwritten: dict[int, Tensor]
     module: Snapshot
-    random_state: Any
+    random_state: RandomState
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -50,9 +49,7 @@ def _record(hook: Callable[..., Any], module: nn.Module, given: Any, device: Ten
     )
     state = Snapshot(module.modules())
     state.settle()
-    return result, _Effect(
-        returned, arguments, overwritten, state, (torch.get_rng_state(), get_device_states(device))
-    )
+    return result, _Effect(returned, arguments, overwritten, state, RandomState(device))
 
 
 def _replay(effect: _Effect, given: Any) -> Any:
@@ -64,9 +61,7 @@ def _replay(effect: _Effect, given: Any) -> Any:
         if type(container) in (dict, list):
             assign(container, contents)
     effect.module.apply()
-    torch.set_rng_state(effect.random_state[0])
-    if effect.random_state[1][0]:
-        set_device_states(*effect.random_state[1])
+    effect.random_state.apply()
     return result
 
 
@@ -86,11 +81,8 @@ class HookRecord:
             for name in _foreign.FORWARD_HOOKS
             for table in [vars(module)[name]]
             for key, hook in table.items()
-            if not _foreign.is_for_sharding(hook) and hook in _foreign.hooks_on(module)
+            if not _foreign.is_for_sharding(hook) and not _transformers.records_outputs(hook)
         ]
-
-    def __bool__(self) -> bool:
-        return bool(self._hooks)
 
     def run(self, hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
         if (thread := self._thread) != threading.get_ident():

@@ -10,6 +10,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._pytree import tree_leaves
 
 from compat.huggingface import _transformers
+from compat.huggingface._compiled import differentiable_outputs
 from compat.huggingface._plan import Obstacle, Way
 
 # Code that counts its calls, or appends to a list, compiles again at each.
@@ -34,13 +35,6 @@ def _with_contents(values: Any) -> set[int]:
     return found
 
 
-def _differentiable_outputs(graph: torch.fx.GraphModule) -> int:
-    values = (
-        node.meta.get("example_value") for node in graph.graph.find_nodes(op="output")[0].all_input_nodes
-    )
-    return sum(isinstance(each, Tensor) and each.requires_grad for each in values)
-
-
 class SideEffects:
     """Of the graphs of one function."""
 
@@ -58,7 +52,7 @@ class SideEffects:
             return Obstacle("it changes its own attributes")
         self._graphs_that_write += 1
         # The gradient of an activation that leaves a graph on the side could not be seen.
-        if _differentiable_outputs(graph) > results or self._graphs_that_write > _MOST_GRAPHS_THAT_WRITE:
+        if differentiable_outputs(graph) > results or self._graphs_that_write > _MOST_GRAPHS_THAT_WRITE:
             return Obstacle(
                 "code inside it writes to other objects, which a checkpoint would do twice", Way.AS_BEFORE
             )

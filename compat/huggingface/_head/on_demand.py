@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from compat.huggingface import _foreign
 from compat.huggingface._deferred import NEED_NO_VALUES, name_of
-from compat.huggingface._snapshot import Snapshot
+from compat.huggingface._snapshot import RandomState, Snapshot
 
 aten = torch.ops.aten
 # All other properties describe the tensor, and FSDP2 reads some of them.
@@ -48,7 +47,7 @@ class Recipe:
         self._layer, self._forward, self._is_sharded = layer, forward, is_sharded
         self._device = device = hidden.device.type
         self._autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        self._random_state = torch.get_rng_state(), get_device_states(hidden)
+        self._random_state = RandomState(hidden)
         self._state = Snapshot([] if is_sharded else layer.modules())
         self._state.settle()
         # A weight may be the result of a hook, as under pruning, and is then a plain attribute.
@@ -76,14 +75,11 @@ class Recipe:
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
         self._check()
-        on_the_cpu, (devices, states) = self._random_state
         with (
-            torch.random.fork_rng(devices),
+            torch.random.fork_rng(self._random_state.devices),
             torch.autocast(self._device, *self._autocast, cache_enabled=False),
         ):
-            torch.set_rng_state(on_the_cpu)
-            if devices:
-                set_device_states(devices, states)
+            self._random_state.apply()
             with self._state.restored():
                 yield
 

@@ -84,8 +84,8 @@ class Chunker:
         tokens = least_entries(loop.device_type, width) * self._length // entries
         return ChunkSize(round_down(tokens), entries=loop.largest_input // self._length)
 
-    def _largest_shares(self, sizes: Mapping[str, ChunkSize]) -> dict[str, ChunkSize]:
-        smallest, chosen = self._with(sizes), {}
+    def _largest_shares(self, sizes: Mapping[str, ChunkSize], smallest: Chunked) -> dict[str, ChunkSize]:
+        chosen = {}
         for text, size in sizes.items():
             allowed = self._sized(text, size).scratch_bytes + smallest.headroom[text]
             allowed += int(_SLACK * smallest.footprint.peak)
@@ -100,12 +100,13 @@ class Chunker:
         """A size is a share of the sequence, so that it suits other lengths than that of this call too."""
         sizes = {text: self._smallest(loop) for text, loop in self._loops.items()}
         if len(symbols := exact.symbols(exact.of(self._sequence.size))) != 1:
-            return self._with(self._largest_shares(sizes))
+            chosen = self._largest_shares(sizes, smallest := self._with(sizes))
+            return smallest if chosen == sizes else self._with(chosen)
         # In a short call the weights' gradients set the peak, and leave more room than a long one has.
         with hints.assuming(dict.fromkeys(symbols, _LONG * max(size.least for size in sizes.values()))):
             long, step = copy.copy(self), self._step
             long._step = Step.of(
                 step.forward, step.backward, step.result_count, self._length, step.ends_in_loss
             )
-            chosen = long._largest_shares(sizes)
+            chosen = long._largest_shares(sizes, long._with(sizes))
         return self._with(chosen)
