@@ -78,8 +78,10 @@ def _probe() -> list[torch.Tensor]:
     from torch.distributed.tensor import DTensor, Partial
 
     local = torch.tensor([[3.0, 0.0], [0.0, 4.0]])[torch.distributed.get_rank()]
-    total: Any = DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Partial()])
-    results = [torch.linalg.vector_norm(total), total + 1, total.clone().fill_(2)]
+    mesh = init_device_mesh("cpu", (2,))
+    # Not a clone of the first, which some releases reduce.
+    total, to_fill = (DTensor.from_local(local.clone(), mesh, [Partial()]) for _ in range(2))
+    results: list[Any] = [torch.linalg.vector_norm(total), total + 1, to_fill.fill_(2)]
     return [result.full_tensor() for result in results]
 
 

@@ -121,6 +121,11 @@ def split_nested(split: Split, optimizer: Any, saved: Any, info: Any) -> dict[st
     return result
 
 
+def _has_blanks(result: Any, name: str) -> bool:
+    values = result["state"].get(name, {}).values()
+    return any(isinstance(each, dict) and not each for each in values)
+
+
 def split_flat(split: Split, optimizer: Any, saved: Any, info: Any) -> dict[str, Any]:
     parameters = parameters_by_name(optimizer, info)
     fields, listed = fields_by_owner(saved, "state.", parameters), listed_names(saved, parameters)
@@ -131,6 +136,8 @@ def split_flat(split: Split, optimizer: Any, saved: Any, info: Any) -> dict[str,
     if not info.strict and not info.fsdp_modules:
         _forget(optimizer, idle, parameters)
     result = _split_or_explain(split, saved, idle if info.strict else [])
+    if fields and info.strict:  # some releases put an empty dict in place of each lost tensor
+        refuse_gaps(optimizer, {name: parameters[name] for name in idle if _has_blanks(result, name)})
     entries = {
         name: nest({key: saved[f"state.{name}.{key}"] for key in fields[name]})
         for name in listed
