@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat.huggingface import _step, _transformers
+from compat.huggingface import _step, _structure, _transformers
 from compat.huggingface._arguments import Arguments, names_of
 from compat.huggingface._attention import documents
 from compat.huggingface._blocks.stack import Stack
@@ -28,6 +28,7 @@ class Calls:
         self.stack = Stack(structure, settings, self._logged)
         # For the report alone: the latest training step that has returned.
         self.latest: Step | None = None
+        self._lists = _structure.lists_in(structure.decoder)
         self._names = {level: names_of(level) for level in structure.levels}
         self._forwards = [
             Forward(level, self._run, self._applies_to(names)) for level, names in self._names.items()
@@ -39,6 +40,24 @@ class Calls:
         self.stack.remove()
         for forward in self._forwards:
             forward.remove()
+
+    def parts(self) -> list[nn.Module]:
+        self._find_blocks_again()
+        return self.structure.graphs()
+
+    def _find_blocks_again(self) -> None:
+        """The user may have added layers or taken some out, as PEFT's `layer_replication` does."""
+        if (lists := _structure.lists_in(self.structure.decoder)) == self._lists:
+            return
+        self._lists, found = lists, _structure.find(self.structure.model)
+        # A wrapper around each block, as for torch's checkpoints, leaves it a block.
+        inside = {each for block in found.blocks for each in block.modules()}
+        are_same = len(found.blocks) == len(self.structure.blocks) and inside.issuperset(
+            self.structure.blocks
+        )
+        if not are_same and found.levels == self.structure.levels:
+            self.stack.remove()
+            self.structure, self.stack, self.latest = found, Stack(found, self._settings, self._logged), None
 
     def _applies_to(self, names: list[str]) -> Any:
         def applies(module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
@@ -91,6 +110,8 @@ class Calls:
         step = self._step_for(module, call)
         is_outermost = not step.entered
         step.entered.add(module)
+        if is_outermost:
+            self._find_blocks_again()
         if step.documents is None:
             step.documents = self._find_documents(call)
         if step.saves_memory:
@@ -120,9 +141,9 @@ class Calls:
             return
         self.stack.prepare()
         if getattr(mask := call["attention_mask"], "ndim", 0) == 4 and not isinstance(mask, Deferred):
-            step.notes.add(STEP, "a dense mask, as the batch has one")
+            step.note_dense_mask("the batch has one")
         if attention == "eager" and hasattr(self.structure.decoder.config, "num_attention_heads"):
-            step.notes.add(STEP, "a dense mask and dense scores, as the model's attention is 'eager'")
+            step.note_dense_mask("the model's attention is 'eager', which has dense scores too")
         elif attention not in ("sdpa", "eager"):
             step.notes.add(STEP, f"attention stays {attention!r}")
         if self.structure.is_in_torchs_checkpoints:

@@ -122,7 +122,7 @@ def _cause_of(error: BaseException) -> str:
     lines = str(getattr(error, "inner_exception", error)).strip().splitlines()
     # Dynamo's heading for a backend's error says nothing of it.
     inner = [later.strip() for line, later in itertools.pairwise(lines) if line.strip() == "Exception:"]
-    return next(iter(inner + lines), type(error).__name__)[:200]
+    return next(iter(inner + lines), type(error).__name__).removesuffix(" at ")[:200]
 
 
 def inner_backend(arguments: Mapping[str, Any]) -> Callable[..., Any]:
@@ -155,7 +155,7 @@ class Compiled:
     """The function is one graph, or is refused before any of it runs."""
 
     def __init__(self, function: Any, name: str, options: Options, arguments: Mapping[str, Any]) -> None:
-        # Of the latest graph that has a backward.
+        # Of the graph that ran last, among those that have a backward.
         self.cost: Cost | None = None
         self.graphs = 0
         self._inner = inner_backend(arguments)
@@ -202,11 +202,14 @@ class Compiled:
             raise Refused(_UNPLANNED)
         if metadata := TracingContext.get().fw_metadata:
             metadata.bw_donated_idxs = []  # torch refuses for `None` too
-        self.graphs, self.cost = self.graphs + 1, call.cost or self.cost
+        self.graphs, cost = self.graphs + 1, call.cost
 
         def run(*inputs: Any) -> Any:
-            if (call := _call.get()) and call.only_compiles:
-                raise _NotToBeRun
+            self.cost = cost or self.cost
+            if call := _call.get():
+                call.cost = cost
+                if call.only_compiles:
+                    raise _NotToBeRun
             return compiled(*inputs)
 
         return run

@@ -12,6 +12,7 @@ from compat.huggingface import _transformers
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_OUR_METHODS = ("_replicate_for_data_parallel", "__getstate__")
 
 
 def is_training(module: nn.Module, *_: Any) -> bool:
@@ -47,6 +48,15 @@ class Forward:
             forward.__wrapped__ = type(module).forward  # type: ignore[attr-defined]
         self._ours = vars(module)[slot] = types.MethodType(forward, module)
         vars(module)["_replicate_for_data_parallel"] = types.MethodType(_replicate_for_data_parallel, module)
+        vars(module)["__getstate__"] = types.MethodType(lambda copied: self._state_of(copied), module)
+
+    def _state_of(self, module: Any) -> dict[str, Any]:
+        """What `copy` and `pickle` take of the module: all but ours."""
+        state = {}
+        for name, value in type(module).__getstate__(module).items():
+            if name not in _OUR_METHODS and (value is not self._ours or name != "forward" or self._earlier):
+                state[name] = self.original() if value is self._ours else value
+        return state
 
     def _wrap(self, earlier: Any) -> None:
         self._earlier, self._function = earlier, getattr(earlier, "__func__", None)
@@ -71,7 +81,8 @@ class Forward:
     def remove(self) -> None:
         """Under a later wrapper, such as Accelerate's for autocast, ours stays and does nothing."""
         self._instead, attributes = None, vars(self.module)
-        attributes.pop("_replicate_for_data_parallel", None)
+        for name in _OUR_METHODS:
+            attributes.pop(name, None)
         if self.is_outermost:
             slot = _transformers.forward_slot(self.module)
             if self._earlier is None and slot == "forward":

@@ -20,7 +20,8 @@ class Handle:
     """
 
     def __init__(self, structure: _structure.Structure, settings: Settings) -> None:
-        self._calls, self._mark = Calls(structure, settings), _edits.Mark(structure.graphs)
+        self._calls = Calls(structure, settings)
+        self._mark = _edits.Mark(self._calls.parts)
         vars(structure.decoder)[_edits.MARK] = self._mark
 
     def report(self) -> Report:

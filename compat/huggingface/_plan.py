@@ -57,6 +57,7 @@ class Batch:
     # Of each block, of the head, and of all else at the end of the backward.
     gradients: tuple[Sequence[int], int, int]
     is_checkpointed: bool
+    has_dense_mask: bool = False
 
 
 class HeadCosts(NamedTuple):
@@ -171,4 +172,6 @@ def _under_a_limit(costs: Costs, ways: Sequence[Way], limit: int, *, may_choose:
         warnings.append(f"some batches are predicted to exceed peak_memory={format_bytes(limit)}")
     if any(obstacles) or costs.head is None:
         warnings.append("peak_memory does not count the parts that have no plan")
+    if costs.batch.has_dense_mask:
+        warnings.append("peak_memory may be exceeded by a batch with a dense mask")
     return Plan(ways, warnings)

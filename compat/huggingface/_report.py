@@ -90,7 +90,8 @@ def _parts(calls: Calls, step: Step) -> Iterator[Part]:
         is_compiled = (
             any(way.is_planned for way in ways) if ways else bool(kind.graphs and step.ways and not notes)
         )
-        plans = tuple(cost.plan for way, cost in kind.costs.items() if way in ways and cost.plan.sequence)
+        costs = kind.costs[step.has_dense_mask]
+        plans = tuple(cost.plan for way, cost in costs.items() if way in ways and cost.plan.sequence)
         if not notes and ways == {Way.FLOOR}:
             notes = ("runs under checkpointing",)
         yield Part(kind.name, count, is_compiled, kind.graphs, plans, notes)

@@ -4,20 +4,25 @@ import contextlib
 import copy
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from compat.huggingface import _transformers
 from compat.huggingface._foreign import FORWARD_HOOKS
 
 # A tensor of this many entries costs nothing to copy and to keep.
 _SMALL = 4096
 # Buffers above this size are taken for frozen weights, unless a block's input is as large.
 _LARGE_BYTES = 2**24
-_BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers", "_modules", "_parameters", *FORWARD_HOOKS}
+_BOOKKEEPING = {
+    name
+    for name in vars(nn.Module()).keys() - {"_buffers", "_modules", "_parameters"}
+    if not name.startswith(FORWARD_HOOKS)
+}
 # ZeRO-3 learns in a first run which other weights a module needs, and counts on that in the second.
 _BOOKKEEPING.add("_external_params")
 
@@ -56,12 +61,16 @@ def _values(container: Container) -> Iterable[Any]:
     return container if isinstance(container, list) else container.values()
 
 
-def assign(container: Any, contents: Any) -> None:
-    """Another thread may be reading the container, so it is written only where it differs."""
+def _holds(container: Any, contents: Any) -> bool:
     has_same_keys = (
         len(container) == len(contents) if isinstance(container, list) else list(container) == list(contents)
     )
-    if has_same_keys and all(map(operator.is_, _values(container), _values(contents))):
+    return has_same_keys and all(map(operator.is_, _values(container), _values(contents)))
+
+
+def assign(container: Any, contents: Any) -> None:
+    """Another thread may be reading the container, so it is written only where it differs."""
+    if _holds(container, contents):
         return
     if isinstance(container, list):
         container[:] = contents
@@ -92,6 +101,12 @@ def _containers(module: nn.Module) -> Iterator[Container]:
             yield vars(value)
 
 
+def watching(modules: Iterable[nn.Module]) -> Callable[[], bool]:
+    """The function says whether any attribute has been bound anew since."""
+    contents = [(each, _read(each)) for module in modules for each in _containers(module)]
+    return lambda: not all(_holds(*each) for each in contents)
+
+
 class Snapshot:
     """`scale` is the size of the input, in bytes, beside which a buffer is small or large."""
 
@@ -99,6 +114,7 @@ class Snapshot:
         modules, self._scale = list(modules), scale
         self._weight_tables = {id(module._parameters) for module in modules}
         unique = {id(each): each for module in modules for each in _containers(module)}
+        self._never_written = set(map(id, _transformers.parametrized_in_passing(modules)))
         self._flags: list[tuple[Tensor, bool]] = []
         self._copies: dict[int, _Copy] = {}
         self._contents = [(each, self._mapped(self._noted, each)) for each in unique.values()]
@@ -116,7 +132,8 @@ class Snapshot:
         is_weight = isinstance(value, nn.Parameter)
         if is_weight:
             self._flags.append((value, value.requires_grad))
-        if type(value) in (Tensor, nn.Parameter) and not value.grad_fn and not value.is_inference():
+        is_plain = type(value) in (Tensor, nn.Parameter) and not value.grad_fn and not value.is_inference()
+        if is_plain and id(value) not in self._never_written:
             is_cheap = value.numel() <= _SMALL or (
                 not is_weight
                 and value.layout == torch.strided

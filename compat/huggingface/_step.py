@@ -36,6 +36,7 @@ class Step:
     head_costs_for: Callable[[torch.Tensor], HeadCosts] | None = None
     documents: Documents | None = None
     has_kept_apart: bool = False
+    has_dense_mask: bool = False
     batch: Batch | None = None
     # Of a block's input, with the dtype that a linear layer gives it.
     stream: tuple[torch.Size, torch.dtype, torch.device] | None = None
@@ -46,6 +47,10 @@ class Step:
     # While the head's hooks run for a loss: what to call between them, with its forward and its input.
     between_hooks: Callable[..., torch.Tensor] | None = None
     has_spared_logits: bool = False
+
+    def note_dense_mask(self, cause: str) -> None:
+        self.has_dense_mask = True
+        self.notes.add(STEP, f"a dense mask, as {cause}")
 
 
 _current: ContextVar[Step | None] = ContextVar("step", default=None)

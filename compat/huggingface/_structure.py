@@ -68,6 +68,11 @@ def _blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
         yield from ([child] if _transformers.is_block(child) or is_named else _blocks(child, names))
 
 
+def lists_in(decoder: nn.Module) -> list[list[nn.Module]]:
+    """The blocks lie in these."""
+    return [list(each) for each in decoder.modules() if isinstance(each, nn.ModuleList)]
+
+
 def find(wrapped: Any) -> Structure:
     modules = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
     models: list[Any] = [module for module in modules if isinstance(module, PreTrainedModel)]

@@ -9,7 +9,7 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -181,6 +181,13 @@ def tables_of_parts(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
 def is_traced_context_variable(value: Any) -> bool:
     """Transformers and `kernels` each have one, which a graph sets and then resets."""
     return type(value).__name__ == "CompileableContextVar"
+
+
+def parametrized_in_passing(modules: Iterable[Any]) -> Iterator[Any]:
+    """PEFT parametrizes an expert's weights for each call. That raises their version, and writes nothing."""
+    for module in modules:
+        if type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft."):
+            yield module.get_base_layer()._parameters.get(module.parameter_name)
 
 
 def vocabulary_of(head: nn.Module) -> int | None:

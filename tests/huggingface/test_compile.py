@@ -11,7 +11,7 @@ import torch
 import transformers
 from support import families
 from support.compiling import relative_error
-from support.one_line import adapted, checkpointed, compiled, peak_of, warnings_in
+from support.one_line import adapted, checkpointed, compiled, on_the_floor, peak_of, warnings_in
 from support.tiny_models import LAYERS, batch, error, step, tiny
 from torch.utils.checkpoint import checkpoint
 
@@ -276,3 +276,25 @@ def test_lora(is_compiled_first):
     assert error(model, reference, batch()) < 1e-5
     assert handle.report().blocks == {"attention saved": LAYERS}
     assert "no full logits" in str(handle)
+
+
+def test_layers_that_are_replicated_later_are_compiled_too():
+    model, reference, handle = compiled(tiny("llama"))
+    model, reference = (adapted(each, layer_replication=[(0, 2), (1, 2)]) for each in (model, reference))
+    assert error(model, reference, batch()) < 1e-5
+    assert handle.report().blocks == {"attention saved": 3}
+
+
+def halved(block, *args, **kwargs):
+    return type(block).forward(block, *args, **kwargs) / 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_the_users_forwards_and_nothing_of_ours(duplicate):
+    model = tiny("llama")
+    model.model.layers[0].forward = functools.partial(halved, model.model.layers[0])
+    model, reference, _ = on_the_floor(model)
+    step(model, batch())
+    twin = duplicate(model)
+    assert error(twin, reference, batch()) == 0
+    assert not any("_replicate_for_data_parallel" in vars(each) for each in twin.modules())

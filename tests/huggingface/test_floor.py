@@ -242,3 +242,8 @@ def test_a_release_that_lacks_a_name_still_trains_and_says_what_is_lost(name, py
         )
         == 1
     )
+
+
+def test_lora_on_experts_whose_weights_peft_parametrizes_for_each_call():
+    model, reference, _ = on_the_floor(adapted(tiny("qwen3_moe")))
+    assert error(model, reference, batch()) < 1e-5

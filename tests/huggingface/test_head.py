@@ -258,3 +258,11 @@ def test_accelerates_cast_and_ddps_walk_compute_nothing(options):
     for only_logits, share_of_the_logits in run_ranks(under_ddp, options):
         assert only_logits < 3e-2
         assert share_of_the_logits < 0.8
+
+
+def test_logits_are_refused_once_an_adapter_is_merged_into_a_frozen_head():
+    model, _, _ = compiled(adapted(tiny("llama", layers=1), target_modules=["lm_head"]))
+    output = model(**batch())
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match="keep_logits"):
+        output.logits.sum()

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from support.compiling import relative_error
 from support.one_line import (
+    adapted,
     checkpointed,
     compiled,
     on_the_floor,
@@ -64,6 +65,126 @@ def test_a_hook_of_each_kind_that_comes_later(kind):
         results.append(step(each, batch()))
     assert relative_error(*results) < 1e-5
     assert "as before" not in handle.report().blocks
+
+
+def ablate_through_data(model):
+    def ablate(module, args, result):
+        result.data[..., :48] = 0
+
+    model.model.layers[0].mlp.up_proj.register_forward_hook(ablate)
+
+
+def quantize_through_data(model):
+    def quantize(module, args, result):
+        result.data = (result.data * 8).round() / 8
+
+    model.model.layers[0].mlp.up_proj.register_forward_hook(quantize)
+
+
+def swap_a_weight(model):
+    layer, full = model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.up_proj.weight.data
+    layer.register_forward_pre_hook(lambda *_: setattr(layer.weight, "data", full.sign() * 0.02))
+    layer.register_forward_hook(lambda *_: setattr(layer.weight, "data", full))
+
+
+def scale_a_weight_in_place(model):
+    def scale(factor):
+        layer.weight.data.mul_(factor)
+
+    layer = model.model.layers[0].mlp.up_proj
+    layer.register_forward_pre_hook(lambda *_: scale(2))
+    layer.register_forward_hook(lambda *_: scale(0.25))
+
+
+class Gated(nn.Module):
+    gate = 1.0
+
+    def forward(self, x):
+        return F.silu(x) * self.gate
+
+
+def set_a_siblings_attribute(model):
+    block = model.model.layers[0]
+    block.mlp.act_fn = Gated()
+    block.self_attn.register_forward_hook(
+        lambda _, __, out: setattr(block.mlp.act_fn, "gate", 1 + out[0].detach().norm(dim=-1, keepdim=True))
+    )
+
+
+def steer_a_frozen_model(model):
+    def steer(module, args, result):
+        result[:, -20:] += model.vector
+
+    model.requires_grad_(False).vector = nn.Parameter(torch.ones(64))
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(steer)
+
+
+def ask_for_a_gradient(model):
+    def ask(module, args, result):
+        result.requires_grad_()
+
+    model.requires_grad_(False).model.layers[0].mlp.down_proj.requires_grad_()
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(ask)
+
+
+def return_what_the_model_overwrites(model, is_frozen=False):
+    model.requires_grad_(not is_frozen).model.layers[0].mlp.requires_grad_()
+    model.model.layers[0].mlp.act_fn = nn.ReLU(inplace=True)
+    model.model.layers[0].mlp.up_proj = nn.Sequential(nn.Dropout(0.5, inplace=True), nn.Linear(64, 96))
+    model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, args: args[0] * 1.5)
+    model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda _, __, out: out * 1.5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ablate_through_data,
+        quantize_through_data,
+        swap_a_weight,
+        scale_a_weight_in_place,
+        set_a_siblings_attribute,
+        steer_a_frozen_model,
+        ask_for_a_gradient,
+        return_what_the_model_overwrites,
+        lambda model: return_what_the_model_overwrites(model, is_frozen=True),
+    ],
+)
+def test_the_second_run_sees_all_that_a_hook_did(change):
+    def run(model):
+        torch.manual_seed(0)
+        change(model)
+        step(model, batch())
+        return [*step(model, batch()), *model.state_dict().values()]
+
+    model, reference, handle = on_the_floor(tiny("llama", layers=1))
+    assert relative_error(run(model), run(reference)) < 1e-5
+    assert handle.report().blocks == {"checkpointed": 1}
+
+
+def test_hooks_with_keywords_that_are_removed_before_the_backward():
+    tokens = batch()["input_ids"][0, 30:32].tolist()
+    model, reference, _ = on_the_floor(adapted(tiny("llama"), alora_invocation_tokens=tokens))
+    assert error(model, reference, batch()) < 1e-5
+
+
+def test_the_warning_gives_what_hooks_keep(caplog):
+    model, _, _ = on_the_floor(tiny("llama", layers=1))
+    HOOKS["returns"](model.model.layers[0])
+    step(model, batch(tokens=512, rows=8))
+    assert any(each.endswith("keeps what they return or write, 1.0 MiB") for each in warnings_in(caplog))
+
+
+def test_a_gradient_by_torch_func():
+    def gradients(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, (), inputs).loss
+
+        inputs, weights = batch(), {name: each.detach() for name, each in model.named_parameters()}
+        return list(torch.func.grad(loss)(weights).values())
+
+    model, reference, handle = compiled(tiny("llama"))
+    assert relative_error(gradients(model), gradients(reference)) < 1e-5
+    assert handle.report().blocks == {"as before": LAYERS}
 
 
 @pytest.mark.every_release

@@ -101,3 +101,14 @@ def test_a_hybrid_peaks_no_higher_than_checkpointing_with_or_without_it():
     assert error(model, checkpointed(reference), inputs) < 1e-5
     assert peak_of(model, inputs) <= peak_of(reference, inputs)
     assert peak_of(checkpointed(model), inputs) <= peak_of(reference, inputs)
+
+
+def test_a_batch_with_a_dense_mask_leaves_the_plans_of_the_others_alone(caplog):
+    model, _, handle = compiled(tiny("llama", **FUSED), peak_memory="1GiB")
+    reports = []
+    for kind in ("both", "both", "gaps", "both"):
+        step(model, batch(kind))
+        reports.append(handle.report())
+    assert reports[3].predicted_peak == reports[1].predicted_peak
+    assert reports[2].blocks == {"attention recomputed": 2}
+    assert any("may be exceeded by a batch with a dense mask" in each for each in warnings_in(caplog))

@@ -70,7 +70,9 @@ def causal_ranges(is_token: Tensor) -> Tensor:
 def ranges_of(mask_of: Callable[[slice, slice], Tensor], bounds: Tensor, device: torch.device) -> Tensor:
     """From any mask, of which `mask_of(queries, keys)` gives a part. No query sees beyond its `bounds`."""
     _, rows, length = bounds.shape
-    budget, widest = entries_at_once(device) // rows, int((bounds[1] - bounds[0]).max())
+    # An entry takes several bytes here, and one in the dense mask that this must stay below.
+    budget = min(entries_at_once(device), max(rows * length**2 // 8, _ENTRIES_AT_ONCE["cpu"])) // rows
+    widest = int((bounds[1] - bounds[0]).max())
     step, parts = max(budget // min(length, 2 * widest + int(budget**0.5)), 1), []
     for start in range(0, length, step):
         queries = slice(start, min(start + step, length))

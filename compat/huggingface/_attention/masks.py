@@ -14,7 +14,7 @@ from compat.huggingface._attention.documents import Documents, kept_apart
 from compat.huggingface._attention.layout import HasGaps, Layout, causal_ranges, lay_out, ranges_of
 from compat.huggingface._attention.op import attend
 from compat.huggingface._deferred import Deferred
-from compat.huggingface._step import STEP, Step
+from compat.huggingface._step import Step
 
 
 class Mask(Deferred):
@@ -76,7 +76,7 @@ def _deferred(
         if padding is None or (padding.shape[1] >= length and padding[:, :length].all()):
             return None
     if not kernels.exist_for(device, asked.get("dtype")):
-        step.notes.add(STEP, "a dense mask, as torch has no fused attention for this device and dtype")
+        step.note_dense_mask("torch has no fused attention for this device and dtype")
         return dense()
 
     def part(queries: slice, keys: slice) -> Tensor:
@@ -87,7 +87,7 @@ def _deferred(
     try:
         ranges = _ranges(part, asked, documents)
     except HasGaps:
-        step.notes.add(STEP, "a dense mask, as there are masked tokens between those that a token sees")
+        step.note_dense_mask("there are masked tokens between those that a token sees")
         return dense()
     whole = functools.partial(part, slice(0, length), slice(0, length))
     mask = Mask.of((rows, 1, length, length), torch.bool, device, whole)
@@ -116,11 +116,12 @@ def make_mask(step: Step, stock: Callable[..., Any], /, *args: Any, **asked: Any
         asked, step.has_kept_apart = asked | {"allow_is_bidirectional_skip": False}, True
     else:
         documents = None
-    if not step.saves_memory or stock is not _transformers.sdpa_mask:
+    is_transformed = torch._C._are_functorch_transforms_active()
+    if not step.saves_memory or stock is not _transformers.sdpa_mask or is_transformed:
         return dense()
     if not _transformers.has_stock_sdpa() or _foreign.is_attention_replaced():
         if (mask := dense()) is not None:
-            step.notes.add(STEP, "a dense mask, as other code has replaced torch's attention")
+            step.note_dense_mask("other code has replaced torch's attention")
         return mask
     return _deferred(step, dense, asked, documents)
 

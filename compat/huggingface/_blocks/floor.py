@@ -7,7 +7,7 @@ import inspect
 import random
 from collections import UserDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,8 @@ class _Stream:
 
 def why_unsafe(block: nn.Module, inputs: Any, users: Checkpoint | None) -> Obstacle | None:
     """Where a second run could differ from the first, or be seen."""
+    if torch._C._are_functorch_transforms_active():
+        return Obstacle("it runs under torch.func, which allows no checkpoint", Way.AS_BEFORE)
     if _foreign.has_global_hooks():
         return Obstacle("there are hooks on all modules, which a checkpoint would run twice", Way.AS_BEFORE)
     if any(isinstance(each, Cache) and not _transformers.only_grows(each) for each in tree_leaves(inputs)):
@@ -96,7 +98,7 @@ class _Runs:
             Tensor, lambda each: _Stream() if each is stream else each, _copied(inputs)
         )
         self._as_it_was: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
-        self._is_whole = True
+        self._is_whole, self.kept_bytes = True, 0
 
     def __call__(self, stream: Tensor) -> Any:
         return self._again(stream) if self._inputs is None else self._first(stream)
@@ -108,7 +110,7 @@ class _Runs:
         with hooks.recording():
             snapshot = Snapshot(self._block.modules(), stream.nbytes)
             result = self._forward(*args, **kwargs)
-        self._is_whole = snapshot.settle()
+        self._is_whole, self.kept_bytes = snapshot.settle(), hooks.kept_bytes
         self._as_it_was = [
             snapshot.restored,
             hooks.replaying,
@@ -134,11 +136,17 @@ class _Runs:
             return self._forward(*args, **kwargs)
 
 
+class Outcome(NamedTuple):
+    result: Any
+    # What hooks returned or wrote, which the second run is given.
+    kept_bytes: int
+
+
 def run(
     block: nn.Module, forward: Callable[..., Any], inputs: Any, stream: Tensor, users: Checkpoint | None
-) -> Any:
+) -> Outcome:
     """The user's own checkpoint may have a policy or offload. A reentrant one can lose gradients."""
     runs = _Runs(block, forward, inputs, stream)
     if users and getattr(users, "keywords", {}).get("use_reentrant") is False:
-        return users(runs, stream)
-    return checkpoint(runs, stream, use_reentrant=False)
+        return Outcome(users(runs, stream), runs.kept_bytes)
+    return Outcome(checkpoint(runs, stream, use_reentrant=False), runs.kept_bytes)

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compat.huggingface import _foreign, _transformers
-from compat.huggingface._snapshot import RandomState, Snapshot, assign, detached
+from compat.huggingface._blocks.writes import Contents, Writes, copy_of
+from compat.huggingface._deferred import Deferred
+from compat.huggingface._snapshot import RandomState, Snapshot, assign, watching
 
 
 class _Given:
@@ -26,8 +28,12 @@ class _Effect(NamedTuple):
     result: Any
     # The arguments afterwards, as a hook may write to a dict or a list among them.
     arguments: Any
-    overwritten: dict[int, Tensor]
-    module: Snapshot
+    # By their place among the block's weights and then the hook's tensors: before the hook, and after.
+    changes: dict[int, tuple[Contents, Contents]]
+    # For each of the hook's tensors afterwards: whether it needs a gradient, and whether it is a leaf.
+    histories: list[tuple[bool, bool]]
+    # None if the hook left the block alone.
+    block: Snapshot | None
     random_state: RandomState
 
 
@@ -35,40 +41,39 @@ def _tensors(values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
-def _record(hook: Callable[..., Any], module: nn.Module, given: Any, device: Tensor) -> tuple[Any, _Effect]:
-    tensors = _tensors(given)
-    versions, places = [each._version for each in tensors], {id(each): n for n, each in enumerate(tensors)}
-    # What the hook saves stays out of the checkpoint, whose second run could not make it again.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each):
-        result = hook(module, *given)
-    overwritten = {n: each.detach().clone() for n, each in enumerate(tensors) if each._version != versions[n]}
-    returned, arguments = tree_map_only(
-        Tensor,
-        lambda each: _Given(places[id(each)]) if id(each) in places else detached(each),
-        (result, given),
-    )
-    state = Snapshot(module.modules())
-    state.settle()
-    return result, _Effect(returned, arguments, overwritten, state, RandomState(device))
+def _with_values(tensors: list[Tensor]) -> list[Tensor]:
+    """To look at a deferred one would compute it."""
+    return [each for each in tensors if not isinstance(each, Deferred)]
 
 
-def _replay(effect: _Effect, given: Any) -> Any:
-    tensors = _tensors(given)
-    for place, values in effect.overwritten.items():
-        tensors[place].detach().copy_(values)
-    result, arguments = tree_map_only(_Given, lambda each: tensors[each.place], effect[:2])
-    for container, contents in zip(given, arguments, strict=True):
-        if type(container) in (dict, list):
-            assign(container, contents)
-    effect.module.apply()
-    effect.random_state.apply()
-    return result
+def _kept(tensor: Tensor) -> Tensor:
+    """A copy, as the model may go on to write to what a hook gave it."""
+    if isinstance(tensor, nn.Parameter | Deferred):
+        return tensor
+    return copy_of(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _given_again(kept: Tensor) -> Tensor:
+    return kept if isinstance(kept, nn.Parameter | Deferred) else copy_of(kept)
+
+
+def _set_history(tensor: Tensor, requires_grad: bool, is_leaf: bool) -> None:
+    """The later ops save tensors by it."""
+    if tensor.requires_grad == requires_grad:
+        return
+    if not requires_grad:
+        tensor.detach_()
+    elif is_leaf:
+        tensor.requires_grad_()
+    else:
+        tensor.add_(tensor.new_zeros((), requires_grad=True))
 
 
 class HookRecord:
     """Of one call of a block."""
 
     def __init__(self, block: nn.Module, device: torch.device) -> None:
+        self._block, self._weights = block, list[Tensor](block.parameters())
         self._on_the_device = torch.empty(0, device=device)
         self._effects: list[_Effect] = []
         self._to_replay: Iterator[_Effect] | None = None
@@ -84,18 +89,62 @@ class HookRecord:
             if not _foreign.is_for_sharding(hook) and not _transformers.records_outputs(hook)
         ]
 
+    @property
+    def kept_bytes(self) -> int:
+        """Of what the hooks returned or wrote."""
+        kept = _with_values(_tensors([effect[:3] for effect in self._effects]))
+        return sum({id(each): each.nbytes for each in kept if not isinstance(each, nn.Parameter)}.values())
+
+    def _record(self, hook: Callable[..., Any], module: nn.Module, given: Any) -> Any:
+        tensors, has_changed = _tensors(given), watching(self._block.modules())
+        places, watched = {id(each): n for n, each in enumerate(tensors)}, _with_values(tensors)
+        # What the hook saves stays out of the checkpoint, whose second run could not make it again.
+        outside = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each)
+        with outside, Writes([*self._weights, *watched]) as writes:
+            result = hook(module, *given)
+        returned, arguments = tree_map_only(
+            Tensor,
+            lambda each: _Given(places[id(each)]) if id(each) in places else _kept(each),
+            (result, given),
+        )
+        if state := Snapshot(self._block.modules()) if writes.has_written or has_changed() else None:
+            state.settle()
+        histories = [(each.requires_grad, each.is_leaf) for each in watched]
+        self._effects.append(
+            _Effect(returned, arguments, writes.changes(), histories, state, RandomState(self._on_the_device))
+        )
+        return result
+
+    def _replay(self, effect: _Effect, given: Any) -> Any:
+        tensors = _tensors(given)
+        watched = _with_values(tensors)
+        for place, (_, after) in effect.changes.items():
+            after.apply([*self._weights, *watched][place])
+        for tensor, history in zip(watched, effect.histories, strict=True):
+            _set_history(tensor, *history)
+        result, arguments = tree_map_only(
+            (_Given, Tensor),
+            lambda each: tensors[each.place] if isinstance(each, _Given) else _given_again(each),
+            effect[:2],
+        )
+        for container, contents in zip(given, arguments, strict=True):
+            if type(container) in (dict, list):
+                assign(container, contents)
+        if effect.block:
+            effect.block.apply()
+        effect.random_state.apply()
+        return result
+
     def run(self, hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
         if (thread := self._thread) != threading.get_ident():
             return hook(module, *given)
         if self._to_replay is not None:
-            return _replay(next(self._to_replay), given)
+            return self._replay(next(self._to_replay), given)
         self._thread = None
         try:
-            result, effect = _record(hook, module, given, self._on_the_device)
+            return self._record(hook, module, given)
         finally:
             self._thread = thread
-        self._effects.append(effect)
-        return result
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -117,11 +166,26 @@ class HookRecord:
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
+        """Weights that the hooks changed are first as they were then, and at last as they are now."""
+        changes = [
+            (self._weights[place], before)
+            for effect in reversed(self._effects)
+            for place, (before, _) in effect.changes.items()
+            if place < len(self._weights)
+        ]
+        now = [
+            Contents.of(weight, is_bound=True, is_written=before.values is not None)
+            for weight, before in changes
+        ]
         self._to_replay, self._thread = iter(self._effects), threading.get_ident()
         try:
+            for weight, before in changes:
+                before.apply(weight)
             yield
         finally:
             self._thread = None
+            for (weight, _), contents in zip(changes, now, strict=True):
+                contents.apply(weight)
 
 
 @torch.compiler.disable

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -25,8 +26,9 @@ from compat.huggingface._compiled import (
 from compat.huggingface._deferred import made_real, replaced
 from compat.huggingface._forwards import Args, Kwargs
 from compat.huggingface._notes import Notes
-from compat.huggingface._plan import Need, Obstacle, Way
+from compat.huggingface._plan import Batch, Need, Obstacle, Way
 from compat.huggingface._settings import Settings
+from compat.huggingface._step import Step
 from compat.huggingface._transformers import collector
 
 # Of a block's input. Statistics and dropout's masks stay below it, and a whole activation does not.
@@ -78,6 +80,8 @@ class Kind:
         self.name, self._is_block, self._obstacle = name, is_block, obstacle
         self._refusals: dict[tuple[Any, ...], Obstacle] = {}
         self._needs_dense_mask: set[tuple[Any, ...]] = set()
+        # Of the graphs that ran last, by whether their step had a dense mask.
+        self.costs: dict[bool, dict[Way, Cost]] = {False: {}, True: {}}
         self._references, self._side_effects = References(), SideEffects()
         self._compiled = {
             way: Compiled(
@@ -90,16 +94,13 @@ class Kind:
     def graphs(self) -> int:
         return sum(each.graphs for each in self._compiled.values())
 
-    @property
-    def costs(self) -> dict[Way, Cost]:
-        return {way: each.cost for way, each in self._compiled.items() if each.cost}
-
-    def needs(self, tokens: int, gradients: int) -> dict[Way, Need]:
+    def needs(self, batch: Batch, gradients: int) -> dict[Way, Need]:
         """A way that has no graph yet is judged by the other. There are none if neither has."""
-        if not self.costs:
+        tokens, costs = batch.tokens, self.costs[batch.has_dense_mask]
+        if not costs:
             return {}
-        needs = {way: cost.scaled(tokens, gradients) for way, cost in self.costs.items()}
-        way, cost = next(iter(self.costs.items()))
+        needs = {way: cost.scaled(tokens, gradients) for way, cost in costs.items()}
+        way, cost = next(iter(costs.items()))
         attention, stock = (each * tokens // cost.tokens for each in (cost.attention, cost.stock_peak))
         held, peak, *rest = needs[way]
         return {
@@ -114,6 +115,8 @@ class Kind:
             return self._obstacle
         if _foreign.has_global_hooks() or any(_foreign.hooks_inside(module)):
             return Obstacle("it has hooks inside, which could not see into a graph")
+        if torch._C._are_functorch_transforms_active():
+            return Obstacle("it runs under torch.func")
         if _foreign.has_function_mode() or _foreign.is_for_sharding(F.scaled_dot_product_attention):
             return Obstacle("other code has taken over torch's functions")
         if any("attentions" in name for name in _wanted()):
@@ -126,7 +129,14 @@ class Kind:
             self._refusals[_own_code(module)] = refusal.obstacle
 
     def _attempt(
-        self, way: Way, module: nn.Module, forward: Any, stream: Tensor, only_compiles: bool, inputs: Any
+        self,
+        way: Way,
+        module: nn.Module,
+        forward: Any,
+        stream: Tensor,
+        step: Step | None,
+        only_compiles: bool,
+        inputs: Any,
     ) -> Any:
         (function, bound), (args, kwargs) = self._references.of(module, forward, stream), inputs
         traced = bound[0] if bound and isinstance(bound[0], nn.Module) else module
@@ -143,6 +153,8 @@ class Kind:
             )
         try:
             outputs = self._compiled[way](call, function, (*bound, *args), kwargs, _wanted())
+            if call.cost:
+                self.costs[bool(step and step.has_dense_mask)][way] = call.cost
         finally:
             vars(call).clear()  # the checks hold the inputs, and the first of them holds the call
         if only_compiles:
@@ -158,12 +170,13 @@ class Kind:
         forward: Any,
         inputs: Any,
         stream: Tensor,
+        step: Step | None,
         notes: Notes,
         *,
         only_compiles: bool = False,
     ) -> Any:
         """`inputs` are the args and the kwargs. It raises `Refused` before anything has run."""
-        attempt = functools.partial(self._attempt, way, module, forward, stream, only_compiles)
+        attempt = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles)
         masks = [each for each in tree_leaves(inputs) if isinstance(each, Mask)]
         has_layouts = (
             bool(masks) and all(mask.has_layout for mask in masks) and _transformers.has_stock_sdpa()

@@ -113,8 +113,7 @@ class Stack:
         like = torch.empty((), dtype=dtype, device=device).expand(shape)
         blocks, of_blocks = self._structure.blocks, step.batch.gradients[0]
         needs = [
-            self.kinds[block].needs(step.batch.tokens, size)
-            for block, size in zip(blocks, of_blocks, strict=True)
+            self.kinds[block].needs(step.batch, size) for block, size in zip(blocks, of_blocks, strict=True)
         ]
         return Costs(step.batch, needs, step.head_costs_for(like) if step.head_costs_for else None)
 
@@ -125,7 +124,7 @@ class Stack:
             return Obstacle("the call passes a cache or use_cache=True")
         return self.kinds[block].obstacle(block)
 
-    def _batch(self, inputs: Any, stream: Tensor) -> Batch:
+    def _batch(self, step: Step, inputs: Any, stream: Tensor) -> Batch:
         blocks = self._structure.blocks
         is_trained = [any(each.requires_grad for each in block.parameters()) for block in blocks]
         first_trained = 0 if stream.requires_grad else [*is_trained, True].index(True)
@@ -138,19 +137,27 @@ class Stack:
             first_trained,
             self._structure.gradients(_gradient_bytes),
             any(users),
+            step.has_dense_mask,
         )
 
     def _make_plan(self, step: Step, forward: Forward, inputs: Any, stream: Tensor) -> None:
         """At the first block, whose input shows the sizes. Nothing of the blocks has run yet."""
         block, settings = forward.module, self._settings
         limits, kind = (settings.recompute_attention, settings.peak_memory), self.kinds[block]
-        step.batch = self._batch(inputs, stream)
+        step.batch = self._batch(step, inputs, stream)
         step.stream = stream.shape, product_dtype(stream), stream.device
-        is_new = not kind.costs and not step.batch.obstacles[self._places[block]]
+        is_new = not kind.costs[step.has_dense_mask] and not step.batch.obstacles[self._places[block]]
         if is_new and _plan.depends_on_costs(self.costs(step), *limits):
             with contextlib.suppress(Refused):
                 kind.run(
-                    Way.SAVE, block, _own_forward(forward), inputs, stream, step.notes, only_compiles=True
+                    Way.SAVE,
+                    block,
+                    _own_forward(forward),
+                    inputs,
+                    stream,
+                    step,
+                    step.notes,
+                    only_compiles=True,
                 )
         step.plan = _plan.make(self.costs(step), *limits)
         for warning in step.plan.warnings:
@@ -195,7 +202,7 @@ class Stack:
         if way.is_planned and not obstacle:
             try:
                 with self._offloading(block, inputs, stream):
-                    result = kind.run(way, block, own, inputs, stream, notes)
+                    result = kind.run(way, block, own, inputs, stream, step, notes)
             except Refused as error:
                 refusal = Refused(error.obstacle, is_lasting=error.is_lasting)  # without its traceback
                 obstacle = refusal.obstacle
@@ -205,9 +212,13 @@ class Stack:
             # A hook may do anything with a mask, and expects a plain tensor.
             inputs = made_real(inputs) if any(_foreign.hooks_inside(block)) else inputs
             with self._offloading(block, inputs, stream):
-                way, result = Way.FLOOR, floor.run(block, own, inputs, stream, UsersCheckpoint.of(block))
+                way, (result, kept) = (
+                    Way.FLOOR,
+                    floor.run(block, own, inputs, stream, UsersCheckpoint.of(block)),
+                )
             if obstacle:
-                notes.warn(kind.name, f"runs under checkpointing: {obstacle.reason}")
+                cost = f". It also keeps what they return or write, {format_bytes(kept)}" if kept else ""
+                notes.warn(kind.name, f"runs under checkpointing: {obstacle.reason}", detail=cost)
         if refusal:
             kind.refuse(block, refusal)
         if step:
@@ -228,7 +239,8 @@ class Stack:
         block, stream = forward.module, _stream_of(args, kwargs)
         key, sizes = (self.kinds[block], obstacle.reason), dict[int | None, int]()
         is_checkpointed = UsersCheckpoint.of(block) is not None
-        is_measured = key not in self._kept and not is_checkpointed and not _foreign.has_saved_tensor_hooks()
+        can_count = not torch._C._are_functorch_transforms_active() and not _foreign.has_saved_tensor_hooks()
+        is_measured = key not in self._kept and not is_checkpointed and can_count
         with _counting_saved(block, sizes) if is_measured else contextlib.nullcontext():
             result = self._run_as_before(forward, args, kwargs)
         assert stream is not None
@@ -251,7 +263,7 @@ class Stack:
             return forward.original()(*args, **kwargs)
         if not (obstacle := kind.obstacle(norm)):
             try:
-                return kind.run(Way.SAVE, norm, forward.original(), (args, kwargs), stream, step.notes)
+                return kind.run(Way.SAVE, norm, forward.original(), (args, kwargs), stream, step, step.notes)
             except Refused as error:
                 refusal = Refused(error.obstacle, is_lasting=error.is_lasting)
                 obstacle = refusal.obstacle

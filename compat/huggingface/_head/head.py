@@ -60,7 +60,7 @@ def _in_checkpoints(layer: nn.Module, forward: Any, hidden: Tensor, logits: Logi
         return cross_entropy.of_each_row(changed(forward(rows), changes), target)
 
     chunks = zip(rows.split(size), target.split(size), strict=True)
-    return torch.cat([floor.run(layer, of_a_chunk, (chunk, {}), chunk[0], None) for chunk in chunks])
+    return torch.cat([floor.run(layer, of_a_chunk, (chunk, {}), chunk[0], None).result for chunk in chunks])
 
 
 def _minds_a_loss(hook: Any) -> bool:
@@ -122,6 +122,8 @@ class Head:
     def _why_not(self, layer: Any, has_labels: bool) -> str:
         if self._settings.keep_logits:
             return "keep_logits=True"
+        if torch._C._are_functorch_transforms_active():
+            return "it runs under torch.func"
         if not has_labels:
             return "the call has no labels"
         is_compiled = layer._compiled_call_impl not in (None, self._forward and self._call)

@@ -33,7 +33,7 @@ def _refusal(cause: str) -> RuntimeError:
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """Fused optimizers, and DeepSpeed's, leave the version of a weight as it was."""
+    """Fused optimizers, DeepSpeed's, and the merging of an adapter leave a weight's version as it was."""
     integers = _INTEGERS[weight.itemsize]
     return torch.atleast_1d(weight.detach()).view(integers).sum(-1, dtype=integers)
 
@@ -61,7 +61,8 @@ class Recipe:
         self._weights = list({id(each): each for _, _, each in self._slots}.values())
         self.trained = [each for each in self._weights if each.requires_grad]
         self._versions = [each._version for each in self._weights]
-        self._checksums = list(map(_checksum, self.trained))
+        self._summed = [each for each in self._weights if type(each.data) is Tensor and not each.is_sparse]
+        self._checksums = list(map(_checksum, self._summed))
 
     def _check(self) -> None:
         # FSDP2 frees the memory of a gathered weight, and offloading moves it to the meta device.
@@ -69,7 +70,7 @@ class Recipe:
         if self._is_sharded or any(each.is_meta or not each.untyped_storage().size() for each in weights):
             raise _refusal("the head's weights would have to be gathered")
         is_same = self._versions == [each._version for each in self._weights]
-        if not is_same or not all(map(torch.equal, self._checksums, map(_checksum, self.trained))):
+        if not is_same or not all(map(torch.equal, self._checksums, map(_checksum, self._summed))):
             raise _refusal("the head's weights have changed")
 
     @contextlib.contextmanager
