@@ -42,6 +42,11 @@ class Arguments:
         return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
     @property
+    def takes_any_name(self) -> bool:
+        """Whether the model has `**kwargs`, which it hands on to its blocks."""
+        return "kwargs" in self._names
+
+    @property
     def has_cache(self) -> bool:
         return any(self[name] is not None for name in _transformers.CACHE_ARGUMENTS)
 

@@ -13,9 +13,10 @@ from compat.huggingface._deferred import Deferred
 from compat.huggingface._forwards import Args, Forward, Kwargs, is_training
 from compat.huggingface._head.head import Head
 from compat.huggingface._notes import Notes
+from compat.huggingface._recurrent.documents import ARGUMENT, Sequences
 from compat.huggingface._settings import Settings
 from compat.huggingface._step import STEP, Step
-from compat.huggingface._structure import Structure, why_not_compiled
+from compat.huggingface._structure import Structure, has_attention
 
 
 class Calls:
@@ -33,7 +34,6 @@ class Calls:
         self._forwards = [
             Forward(level, self._run, self._applies_to(names)) for level, names in self._names.items()
         ]
-        self._is_recurrent = any(why_not_compiled(block, structure.decoder) for block in structure.blocks)
 
     def remove(self) -> None:
         self.head.remove()
@@ -43,7 +43,7 @@ class Calls:
 
     def parts(self) -> list[nn.Module]:
         self._find_blocks_again()
-        return self.structure.graphs()
+        return self.structure.parts()
 
     def _find_blocks_again(self) -> None:
         """The user may have added layers or taken some out, as PEFT's `layer_replication` does."""
@@ -130,16 +130,21 @@ class Calls:
 
     def _open_decoder(self, step: Step, call: Arguments) -> None:
         attention = _transformers.attention_of(self.structure.decoder.config)
-        if step.documents and "flash" in attention and not call.has_cache and not self._is_recurrent:
+        if step.documents and "flash" in attention and not call.has_cache:
             step.has_kept_apart, is_token = True, step.documents.is_token
             # It finds the documents itself in a single row with no padding.
             if (len(is_token) > 1 or not is_token.all()) and call.tokens is not None:
                 lengths = documents.for_flash_attention(step.documents, call.tokens.device)
                 call.kwargs = lengths | call.kwargs
                 call["attention_mask"] = None
+        has_mixers = step.documents and self.stack.mixers and not call.has_cache and call.takes_any_name
+        if step.documents and has_mixers:
+            call.kwargs[ARGUMENT] = Sequences.of_documents(step.documents)
+            step.has_kept_apart = step.has_kept_apart or not has_attention(self.structure.decoder)
+        if has_mixers or step.saves_memory:
+            self.stack.prepare()
         if not step.saves_memory:
             return
-        self.stack.prepare()
         if getattr(mask := call["attention_mask"], "ndim", 0) == 4 and not isinstance(mask, Deferred):
             step.note_dense_mask("the batch has one")
         if attention == "eager" and hasattr(self.structure.decoder.config, "num_attention_heads"):
@@ -150,7 +155,7 @@ class Calls:
             step.notes.warn(STEP, "torch's checkpoint wrapper runs each block twice; it is faster without")
 
     def _close(self, step: Step, module: nn.Module) -> None:
-        if step.documents and (self._is_recurrent or not step.has_kept_apart):
+        if step.documents and (step.has_leaked or not step.has_kept_apart):
             step.notes.warn(STEP, "this model's packed documents may see each other, as they do without us")
         elif step.documents:
             step.notes.add(

@@ -62,6 +62,7 @@ class Cost:
     other_results: int = 0
     # How far the backward stays below the peak.
     backward_room: int = 0
+    has_dense_scores: bool = False
 
     @property
     def held(self) -> int:
@@ -116,9 +117,9 @@ def refuse_to_run_eagerly() -> None:
         raise Refused(_UNPLANNED, is_lasting=False)
 
 
-def _cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """Its first line. The log has the rest."""
-    log.debug("compat: huggingface: a part cannot be compiled", exc_info=error)
+    log.debug("compat: huggingface: a part cannot run as planned", exc_info=error)
     lines = str(getattr(error, "inner_exception", error)).strip().splitlines()
     # Dynamo's heading for a backend's error says nothing of it.
     inner = [later.strip() for line, later in itertools.pairwise(lines) if line.strip() == "Exception:"]
@@ -181,6 +182,7 @@ class Compiled:
             call.copied_inputs,
             other_results=max(choice.result_bytes - call.stream, 0) if call.stream else 0,
             backward_room=max(choice.plan.predicted_peak - choice.backward_peak, 0),
+            has_dense_scores=choice.has_heads and not choice.attention_bytes,
         )
         if obstacle := call.check_cost(call.cost):
             raise Refused(obstacle)
@@ -227,6 +229,6 @@ class Compiled:
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             if isinstance(inner := getattr(error, "inner_exception", None), Refused):
                 raise Refused(inner.obstacle) from None
-            raise CannotCompile(Obstacle(f"it cannot be compiled ({_cause_of(error)})")) from None
+            raise CannotCompile(Obstacle(f"it cannot be compiled ({cause_of(error)})")) from None
         finally:
             _call.reset(token)

@@ -16,7 +16,7 @@ from compat.huggingface._attention.layout import causal_ranges, lay_out
 from compat.huggingface._compiled import Call, Compiled, is_tracing_ours
 from compat.long_context._options import Options
 
-# On a decoder. It gives the modules that run as one graph.
+# On a decoder. It gives the modules that are planned as a whole.
 MARK = "_is_compiled_by_compat"
 
 

@@ -113,8 +113,8 @@ def fit(name: str, tokens: int, batch: int, dtype: str) -> Fit:
     if not structure.blocks:
         raise ValueError(f"cannot project {name}: it has no blocks")
     for block in structure.blocks:
-        if reason := _structure.why_not_compiled(block, structure.decoder):
-            raise ValueError(f"cannot project {type(block).__name__} of {name}: {reason}")
+        if _structure.is_recurrent(block, structure.decoder):
+            raise ValueError(f"cannot project {type(block).__name__} of {name}: it is recurrent")
     head = model.get_output_embeddings()
     gradients = structure.gradients(_bytes)
     with FakeTensorMode(allow_non_fake_inputs=True):

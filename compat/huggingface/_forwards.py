@@ -2,21 +2,29 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from compat.huggingface import _transformers
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _OUR_METHODS = ("_replicate_for_data_parallel", "__getstate__")
+_WRAPPER = "_compat_forward"
 
 
 def is_training(module: nn.Module, *_: Any) -> bool:
     return module.training and torch.is_grad_enabled()
+
+
+def stream_of(args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The hidden states that a block, a mixer or a norm is given."""
+    first = args[0] if args else kwargs.get("hidden_states")
+    return first if isinstance(first, Tensor) and first.ndim > 2 else None
 
 
 class Forward:
@@ -46,14 +54,15 @@ class Forward:
 
         if not isinstance(current, types.MethodType):
             forward.__wrapped__ = type(module).forward  # type: ignore[attr-defined]
+        vars(forward)[_WRAPPER] = weakref.ref(self)
         self._ours = vars(module)[slot] = types.MethodType(forward, module)
         vars(module)["_replicate_for_data_parallel"] = types.MethodType(_replicate_for_data_parallel, module)
         vars(module)["__getstate__"] = types.MethodType(lambda copied: self._state_of(copied), module)
 
     def _state_of(self, module: Any) -> dict[str, Any]:
         """What `copy` and `pickle` take of the module: all but ours."""
-        state = {}
-        for name, value in type(module).__getstate__(module).items():
+        state, kind = {}, cast(Any, type(module))
+        for name, value in kind.__getstate__(module).items():
             if name not in _OUR_METHODS and (value is not self._ours or name != "forward" or self._earlier):
                 state[name] = self.original() if value is self._ours else value
         return state
@@ -97,6 +106,13 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
         "compat.huggingface does not support nn.DataParallel, which Trainer uses when one process sees "
         "several GPUs: start the job with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
     )
+
+
+def under_ours(module: nn.Module) -> Any:
+    """The forward that the module would have without us, and without a device map."""
+    found = getattr(module, _transformers.forward_slot(module))
+    wrapper = getattr(found, _WRAPPER, lambda: None)()
+    return wrapper.original() if wrapper and wrapper.module is module and wrapper.is_outermost else found
 
 
 def unbound(forward: Any) -> tuple[Callable[..., Any], Args]:

@@ -17,12 +17,13 @@ class Way(enum.Enum):
 
     SAVE = "attention saved"
     RECOMPUTE = "attention recomputed"
+    SEGMENTS = "in segments"
     FLOOR = "checkpointed"
     AS_BEFORE = "as before"
 
     @property
     def is_planned(self) -> bool:
-        return self in (Way.SAVE, Way.RECOMPUTE)
+        return self in (Way.SAVE, Way.RECOMPUTE, Way.SEGMENTS)
 
 
 class Obstacle(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from compat.huggingface._calls import Calls
 from compat.huggingface._head.head import NAME as HEAD
 from compat.huggingface._plan import Way
+from compat.huggingface._recurrent.kind import RecurrentKind
 from compat.huggingface._step import STEP, Step
 from compat.long_context.plan import Plan, format_bytes
 
@@ -87,13 +88,17 @@ def _parts(calls: Calls, step: Step) -> Iterator[Part]:
     for kind, count in Counter(kinds.values()).items():
         notes = tuple(step.notes.by_part[kind.name])
         ways = {way for place, way in step.ways.items() if kinds[blocks[place]] is kind}
+        if not notes and ways == {Way.FLOOR}:
+            notes = ("runs under checkpointing",)
+        if isinstance(kind, RecurrentKind):
+            segments = f"runs in segments of up to {kind.tile_tokens} tokens, with its own kernels"
+            yield Part(kind.name, count, notes=(segments, *notes) if Way.SEGMENTS in ways else notes)
+            continue
         is_compiled = (
             any(way.is_planned for way in ways) if ways else bool(kind.graphs and step.ways and not notes)
         )
         costs = kind.costs[step.has_dense_mask]
         plans = tuple(cost.plan for way, cost in costs.items() if way in ways and cost.plan.sequence)
-        if not notes and ways == {Way.FLOOR}:
-            notes = ("runs under checkpointing",)
         yield Part(kind.name, count, is_compiled, kind.graphs, plans, notes)
     yield _head(calls, step)
 

@@ -68,6 +68,15 @@ def _holds(container: Any, contents: Any) -> bool:
     return has_same_keys and all(map(operator.is_, _values(container), _values(contents)))
 
 
+def _is_equal(container: Container, contents: Container) -> bool:
+    """In any order. Two numbers that are equal count as the same."""
+    now, then = (dict(enumerate(each)) if isinstance(each, list) else each for each in (container, contents))
+    if now.keys() != then.keys():
+        return False
+    others = ((value, then[key]) for key, value in now.items() if value is not then[key])
+    return all({type(new), type(old)} <= {int, float} and new == old for new, old in others)
+
+
 def assign(container: Any, contents: Any) -> None:
     """Another thread may be reading the container, so it is written only where it differs."""
     if _holds(container, contents):
@@ -156,6 +165,11 @@ class Snapshot:
             if not is_small or isinstance(tensor, nn.Parameter):
                 del self._copies[key]
         return is_whole
+
+    def is_outdated(self) -> bool:
+        """Whether an attribute has another value since, or a tensor has been written to."""
+        is_written = any(tensor._version != version for tensor, version, _ in self._copies.values())
+        return is_written or not all(_is_equal(*each) for each in self._contents)
 
     def _as_it_was(self, value: Any) -> Any:
         if isinstance(value, torch.Generator):

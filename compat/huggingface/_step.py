@@ -36,6 +36,8 @@ class Step:
     head_costs_for: Callable[[torch.Tensor], HeadCosts] | None = None
     documents: Documents | None = None
     has_kept_apart: bool = False
+    # Whether a mixer has carried its state from one document to the next.
+    has_leaked: bool = False
     has_dense_mask: bool = False
     batch: Batch | None = None
     # Of a block's input, with the dtype that a linear layer gives it.

@@ -36,16 +36,15 @@ class Structure:
         wrapped = {each._modules.get("_checkpoint_wrapped_module") for each in self.decoder.modules()}
         return not wrapped.isdisjoint(self.blocks)
 
-    def graphs(self) -> list[nn.Module]:
-        """The modules that we try to compile, each as a whole. PEFT may replace the head."""
+    def parts(self) -> list[nn.Module]:
+        """The modules that we try to plan, each as a whole. PEFT may replace the head."""
         head = self.model.get_output_embeddings()
-        blocks = [block for block in self.blocks if not why_not_compiled(block, self.decoder)]
-        return blocks if head is None else [*blocks, head]
+        return self.blocks if head is None else [*self.blocks, head]
 
     @property
     def width_around_the_decoder(self) -> int:
         """The entries of each token that other linear layers save, such as one before BERT's head."""
-        inside = {each for part in (self.decoder, *self.graphs()) for each in part.modules()}
+        inside = {each for part in (self.decoder, *self.parts()) for each in part.modules()}
         others = (each for name, each in self.model.named_modules() if not _NOT_FOR_TEXT.search(name))
         return sum(each.in_features for each in others if isinstance(each, nn.Linear) and each not in inside)
 
@@ -100,9 +99,14 @@ def find(wrapped: Any) -> Structure:
     return Structure(model, decoder, owners[1:-1] if blocks else [], blocks, norms)
 
 
-def why_not_compiled(block: nn.Module, decoder: Any) -> str:
-    """Empty if it is worth trying. Dynamo would unroll a loop over tokens, and not finish."""
-    has_convolution = any(isinstance(module, nn.Conv1d) for module in block.modules())
-    if has_convolution or not hasattr(decoder.config.get_text_config(), "num_attention_heads"):
-        return "it seems to be recurrent or convolutional"
-    return ""
+def has_convolution(module: nn.Module) -> bool:
+    return any(isinstance(each, nn.Conv1d) for each in module.modules())
+
+
+def has_attention(decoder: Any) -> bool:
+    return hasattr(decoder.config.get_text_config(), "num_attention_heads")
+
+
+def is_recurrent(block: nn.Module, decoder: Any) -> bool:
+    """Or convolutional. Dynamo would unroll its loop over tokens, and not finish."""
+    return has_convolution(block) or not has_attention(decoder)

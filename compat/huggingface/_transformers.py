@@ -4,12 +4,13 @@ A release may lack any of them. Each function here then has an answer that is sa
 what the user loses.
 """
 
+import contextlib
 import copy
 import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ MASK_LOOKUP = "transformers.masking_utils:AttentionMaskInterface.__getitem__"
 CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
 # What a mask function is given, as far as we read it.
 MASK_ARGUMENTS = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "device"}
+# By these a caller tells kernels where its documents are.
+PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+# Their modules keep no activation beyond a call.
+_LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "bitsandbytes", "fla", "liger_kernel"}
 TRL_OFFLOADING = "trl.models.activation_offloading"
 
 
@@ -81,6 +86,44 @@ def first_position(decoder: nn.Module) -> int:
 
 def records_outputs(hook: Any) -> bool:
     return collector is not None and getattr(hook, "__module__", "") == type(collector).__module__
+
+
+def recorded_inside_blocks() -> tuple[str, ...]:
+    """The blocks' own results are recorded by hooks around them."""
+    collected = collector.get() if collector is not None else None
+    return tuple(name for name in collected or () if "hidden_states" not in name)
+
+
+@contextlib.contextmanager
+def recording(names: Sequence[str]) -> Iterator[dict[str, list[Any]]]:
+    """In lists of their own, and not in those of the model's call."""
+    recorded: dict[str, list[Any]] = {name: [] for name in names}
+    token = collector.set(recorded) if collector is not None else None
+    try:
+        yield recorded
+    finally:
+        if collector is not None:
+            collector.reset(token)
+
+
+def record(recorded: dict[str, list[Any]]) -> None:
+    for name, values in recorded.items():
+        collector.get()[name] += values
+
+
+def declares_documents(kwargs: dict[str, Any], rows: int) -> bool:
+    edges = kwargs.get("cu_seq_lens_q")
+    return kwargs.get("seq_idx") is not None if edges is None else len(edges) > rows + 1
+
+
+def is_library_code(function: Any) -> bool:
+    """A forward, and each function that it wraps."""
+    while function is not None and not is_hub_kernel(function):
+        package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def is_own_forward(forward: Any) -> bool:

@@ -51,6 +51,8 @@ class Choice:
     attention_bytes: int
     result_bytes: int
     backward_peak: int
+    # Whether a value has the four dimensions that attention's have.
+    has_heads: bool
 
 
 def _recipes(options: Options) -> list[Recipe]:
@@ -181,6 +183,6 @@ def choose(options: Options, partitioner: Partitioner, *, fused: bool, caveat: s
         graphs = Graphs(chosen.step.forward, chosen.step.backward)
         plan, attention = _describe(chosen, needed), sum(map(hints.nbytes, facts.stream.around_attention))
         results, in_backward = sum(map(hints.nbytes, chosen.step.results)), chosen.footprint.backward_peak
-        return Choice(
-            graphs, plan, chosen.fallbacks, needed > 0, stock.footprint.peak, attention, results, in_backward
-        )
+        sizes = stock.footprint.peak, attention, results, in_backward
+        has_heads = any(len(hints.shape(node)) > 3 for node in stock.step.nodes)
+        return Choice(graphs, plan, chosen.fallbacks, needed > 0, *sizes, has_heads)

@@ -103,7 +103,7 @@ def test_what_has_no_layout_keeps_the_dense_mask():
             "git",
             "Other blocks run under checkpointing; a dense mask",
         ),  # an image tower inside, whose layers are no blocks
-        ("mamba", "Recurrent or convolutional blocks run under checkpointing"),
+        ("mamba", "Recurrent blocks run whole, under checkpointing"),
     ],
 )
 def test_a_few_families(family, outcome):

@@ -135,8 +135,8 @@ def test_flash_attention_is_given_the_documents_of_padded_rows():
     assert relative_error(step(model, inputs), step_apart(reference, documents)) < 1e-5
 
 
-def test_a_recurrent_model_says_that_it_cannot_keep_them_apart(caplog):
-    model, _, _ = on_the_floor(tiny("lfm2"))
+def test_a_model_that_hands_its_blocks_no_arguments_says_that_it_cannot_keep_them_apart(caplog):
+    model, _, _ = on_the_floor(tiny("mamba", layers=1))
     step(model, packed(LENGTHS)[0])
     assert any("may see each other" in each for each in warnings_in(caplog))
 

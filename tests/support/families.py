@@ -107,10 +107,10 @@ def judge(family):
     if not peaks.ours <= _MOST_OF_CHECKPOINTING * peaks.checkpointing:
         return WRONG, f"{peaks}\n{report}"
     findings = {
-        "recurrent or convolutional blocks run under checkpointing": "recurrent or",
+        "recurrent blocks run whole, under checkpointing": "it is recurrent",
         "no blocks were found": "no blocks were found",
         "blocks that cannot be compiled run under checkpointing": "checkpointing: it cannot",
-        "other blocks run under checkpointing": r"under checkpointing(?!: it (cannot|seems))",
+        "other blocks run under checkpointing": r"under checkpointing(?!: it (cannot|is recurrent))",
         "some blocks run as before": "as before in",
         "some blocks are not planned": r"no training step|: stock",
         "some blocks are not chunked": "not chunked",

@@ -61,15 +61,6 @@ def _pythons_random_state(state: Any) -> Iterator[None]:
         random.setstate(now)
 
 
-@contextlib.contextmanager
-def _recording_no_outputs() -> Iterator[None]:
-    token = _transformers.collector.set(None)
-    try:
-        yield
-    finally:
-        _transformers.collector.reset(token)
-
-
 def _as_now(*namespaces: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Functions and modes that are in force now. The user's `with` block may end before the backward."""
     functions = [
@@ -106,7 +97,7 @@ class _Runs:
     def _first(self, stream: Tensor) -> Any:
         (args, kwargs), self._inputs = self._inputs, None
         hooks, state = HookRecord(self._block, stream.device), random.getstate()
-        functions = _as_now(F, inspect.getmodule(getattr(self._forward, "__func__", None)) or F)
+        functions = _as_now(F, inspect.getmodule(type(self._block).forward) or F)
         with hooks.recording():
             snapshot = Snapshot(self._block.modules(), stream.nbytes)
             result = self._forward(*args, **kwargs)
@@ -116,11 +107,10 @@ class _Runs:
             hooks.replaying,
             functions,
             functools.partial(_step.running, None),
+            functools.partial(_transformers.recording, ()),
         ]
         if random.getstate() != state:
             self._as_it_was.append(functools.partial(_pythons_random_state, state))
-        if _transformers.collector is not None:
-            self._as_it_was.append(_recording_no_outputs)
         return result
 
     def _again(self, stream: Tensor) -> Any:

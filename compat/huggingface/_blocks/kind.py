@@ -29,7 +29,7 @@ from compat.huggingface._notes import Notes
 from compat.huggingface._plan import Batch, Need, Obstacle, Way
 from compat.huggingface._settings import Settings
 from compat.huggingface._step import Step
-from compat.huggingface._transformers import collector
+from compat.huggingface._transformers import collector, recorded_inside_blocks
 
 # Of a block's input. Statistics and dropout's masks stay below it, and a whole activation does not.
 _MOST_HELD = 0.9
@@ -49,19 +49,13 @@ def _call(
     return result, recorded
 
 
-def _wanted() -> tuple[str, ...]:
-    """The blocks' own results are recorded by hooks outside the graph."""
-    collected = collector.get() if collector is not None else None
-    return tuple(name for name in collected or () if "hidden_states" not in name)
-
-
 def _above_the_floor(way: Way, stream: Tensor, is_fused: bool, cost: Cost) -> Obstacle | None:
     if cost.held - (cost.attention if way is Way.SAVE else 0) >= _MOST_HELD * stream.nbytes:
         return Obstacle(
             f"its plan would hold more than a checkpoint: the results of {', '.join(cost.plan.saved)}"
         )
     # Dense scores set the peak, and only fusion makes them smaller than in eager mode.
-    if not cost.attention and not is_fused:
+    if cost.has_dense_scores and not is_fused:
         return Obstacle("its attention has dense scores, which this backend does not fuse")
     return None
 
@@ -76,8 +70,8 @@ def _own_code(module: nn.Module) -> tuple[Any, ...]:
 class Kind:
     """Modules of one class and size. It keeps their graphs, and what compiling them has shown."""
 
-    def __init__(self, name: str, settings: Settings, *, is_block: bool, obstacle: Obstacle | None) -> None:
-        self.name, self._is_block, self._obstacle = name, is_block, obstacle
+    def __init__(self, name: str, settings: Settings, *, is_block: bool) -> None:
+        self.name, self._is_block = name, is_block
         self._refusals: dict[tuple[Any, ...], Obstacle] = {}
         self._needs_dense_mask: set[tuple[Any, ...]] = set()
         # Of the graphs that ran last, by whether their step had a dense mask.
@@ -111,15 +105,13 @@ class Kind:
 
     def obstacle(self, module: nn.Module) -> Obstacle | None:
         """What stands against a graph for this module, as things are now."""
-        if self._obstacle:
-            return self._obstacle
         if _foreign.has_global_hooks() or any(_foreign.hooks_inside(module)):
             return Obstacle("it has hooks inside, which could not see into a graph")
         if torch._C._are_functorch_transforms_active():
             return Obstacle("it runs under torch.func")
         if _foreign.has_function_mode() or _foreign.is_for_sharding(F.scaled_dot_product_attention):
             return Obstacle("other code has taken over torch's functions")
-        if any("attentions" in name for name in _wanted()):
+        if any("attentions" in name for name in recorded_inside_blocks()):
             return Obstacle("the call asks for attention's weights, whose gradients a graph would hide")
         return self._refusals.get(_own_code(module)) if self._refusals else None
 
@@ -152,15 +144,14 @@ class Kind:
                 _above_the_floor, way, stream, self._compiled[way].is_inductor
             )
         try:
-            outputs = self._compiled[way](call, function, (*bound, *args), kwargs, _wanted())
+            outputs = self._compiled[way](call, function, (*bound, *args), kwargs, recorded_inside_blocks())
             if call.cost:
                 self.costs[bool(step and step.has_dense_mask)][way] = call.cost
         finally:
             vars(call).clear()  # the checks hold the inputs, and the first of them holds the call
         if only_compiles:
             return None
-        for name, values in outputs[1].items():
-            collector.get()[name] += values
+        _transformers.record(outputs[1])
         return outputs[0]
 
     def run(

@@ -18,13 +18,15 @@ from compat.huggingface._blocks.kind import Kind, size_key
 from compat.huggingface._blocks.users_checkpoint import UsersCheckpoint
 from compat.huggingface._compiled import Refused
 from compat.huggingface._deferred import Deferred, made_real
-from compat.huggingface._forwards import Args, Forward, Kwargs, unbound
+from compat.huggingface._forwards import Args, Forward, Kwargs, is_training, stream_of, unbound
 from compat.huggingface._head.logits import product_dtype
 from compat.huggingface._notes import Notes
 from compat.huggingface._plan import Batch, Costs, Obstacle, Way
+from compat.huggingface._recurrent.documents import ARGUMENT, Mixers, Sequences
+from compat.huggingface._recurrent.kind import RecurrentKind
 from compat.huggingface._settings import Settings
 from compat.huggingface._step import STEP, Step
-from compat.huggingface._structure import Structure, why_not_compiled
+from compat.huggingface._structure import Structure, is_recurrent
 from compat.long_context.plan import format_bytes
 
 
@@ -32,11 +34,6 @@ def _gradient_bytes(weight: Tensor) -> int:
     """On this rank."""
     shard = getattr(weight, "_local_tensor", weight)
     return shard.numel() * shard.element_size() if weight.requires_grad else 0
-
-
-def _stream_of(args: Args, kwargs: Kwargs) -> Tensor | None:
-    first = args[0] if args else kwargs.get("hidden_states")
-    return first if isinstance(first, Tensor) and first.ndim > 2 else None
 
 
 def _is_dense_mask(value: Any, stream: Tensor) -> bool:
@@ -48,6 +45,10 @@ def _is_dense_mask(value: Any, stream: Tensor) -> bool:
 def _own_forward(forward: Forward) -> Callable[..., Any]:
     function, bound = unbound(forward.original())
     return types.MethodType(_transformers.without_checkpointing(function), *bound) if bound else function
+
+
+def _applies(block: nn.Module, _: Args, kwargs: Kwargs) -> bool:
+    return is_training(block) or ARGUMENT in kwargs
 
 
 def _with_useful_cache(block: nn.Module, kwargs: Kwargs) -> Kwargs:
@@ -75,23 +76,27 @@ class Stack:
         self._structure, self._settings, self._logged = structure, settings, logged
         self._places = {block: place for place, block in enumerate(structure.blocks)}
         self.kinds = self._sort([*structure.blocks, *structure.norms])
-        self._forwards = {block: Forward(block, self._run_block) for block in self._places}
+        self._forwards = {block: Forward(block, self._run_block, _applies) for block in self._places}
+        self.mixers = {
+            block: Mixers(block) for block in self._places if isinstance(self.kinds[block], RecurrentKind)
+        }
         self._forwards |= {norm: Forward(norm, self._run_norm) for norm in structure.norms}
         # By kind and reason: what a block that runs as before was seen to keep, for each byte of its input.
-        self._kept: dict[tuple[Kind, str], float] = {}
+        self._kept: dict[tuple[str, str], float] = {}
 
-    def _sort(self, modules: list[nn.Module]) -> dict[nn.Module, Kind]:
-        kinds: dict[Any, Kind] = {}
-        names = Counter[str]()
+    def _sort(self, modules: list[nn.Module]) -> dict[nn.Module, Kind | RecurrentKind]:
+        kinds: dict[Any, Kind | RecurrentKind] = {}
+        names, counts = Counter[str](), Counter(map(size_key, modules))
         for module in modules:
-            if size_key(module) not in kinds:
+            if (key := size_key(module)) not in kinds:
                 names[name := type(module).__name__] += 1
                 if names[name] > 1:
                     name += f"_{names[name]}"
                 is_block = module in self._places
-                reason = why_not_compiled(module, self._structure.decoder) if is_block else ""
-                obstacle = Obstacle(reason) if reason else None
-                kinds[size_key(module)] = Kind(name, self._settings, is_block=is_block, obstacle=obstacle)
+                if is_block and is_recurrent(module, self._structure.decoder):
+                    kinds[key] = RecurrentKind(name, self._settings, counts[key])
+                else:
+                    kinds[key] = Kind(name, self._settings, is_block=is_block)
         return {module: kinds[size_key(module)] for module in modules}
 
     def prepare(self) -> None:
@@ -105,6 +110,8 @@ class Stack:
         for module, forward in self._forwards.items():
             UsersCheckpoint.remove(module)
             forward.remove()
+        for mixers in self.mixers.values():
+            mixers.remove()
 
     def costs(self, step: Step) -> Costs:
         assert step.batch
@@ -146,8 +153,10 @@ class Stack:
         limits, kind = (settings.recompute_attention, settings.peak_memory), self.kinds[block]
         step.batch = self._batch(step, inputs, stream)
         step.stream = stream.shape, product_dtype(stream), stream.device
-        is_new = not kind.costs[step.has_dense_mask] and not step.batch.obstacles[self._places[block]]
-        if is_new and _plan.depends_on_costs(self.costs(step), *limits):
+        is_new = isinstance(kind, Kind) and not kind.costs[step.has_dense_mask]
+        is_open = not step.batch.obstacles[self._places[block]]
+        if is_new and is_open and _plan.depends_on_costs(self.costs(step), *limits):
+            assert isinstance(kind, Kind)
             with contextlib.suppress(Refused):
                 kind.run(
                     Way.SAVE,
@@ -187,13 +196,19 @@ class Stack:
         )
 
     def _run_block(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        block, stream = forward.module, _stream_of(args, kwargs)
+        block, stream = forward.module, stream_of(args, kwargs)
         step = _step.current(self._structure.decoder)
-        if stream is None or stream.shape[-2] < self._settings.min_sequence:
-            return self._run_as_before(forward, args, kwargs)
+        documents: Sequences | None = kwargs.pop(ARGUMENT, None)
+        if step and step.documents and block in self.mixers:
+            step.has_leaked = step.has_leaked or not documents or not self.mixers[block].are_all_known
+        own = plain = _own_forward(forward)
+        if documents and block in self.mixers:
+            own = functools.partial(self.mixers[block].run_apart, documents, plain)
+        if stream is None or not is_training(block) or stream.shape[-2] < self._settings.min_sequence:
+            return self._run_as_before(block, own, args, kwargs)
         step = step if step and step.saves_memory else None
         kind, notes = self.kinds[block], step.notes if step else Notes(self._logged)
-        inputs, own = (args, _with_useful_cache(block, kwargs)), _own_forward(forward)
+        inputs = args, _with_useful_cache(block, kwargs)
         way = self._planned_way(step, forward, inputs, stream)
         # Asked again, as a hook on an earlier block may have added hooks to this one.
         obstacle, refusal = self._obstacle(block, inputs), None
@@ -202,12 +217,16 @@ class Stack:
         if way.is_planned and not obstacle:
             try:
                 with self._offloading(block, inputs, stream):
-                    result = kind.run(way, block, own, inputs, stream, step, notes)
+                    if isinstance(kind, RecurrentKind):
+                        way, users = Way.SEGMENTS, UsersCheckpoint.of(block)
+                        result = kind.run(block, plain, inputs, stream, documents, users)
+                    else:
+                        result = kind.run(way, block, own, inputs, stream, step, notes)
             except Refused as error:
                 refusal = Refused(error.obstacle, is_lasting=error.is_lasting)  # without its traceback
                 obstacle = refusal.obstacle
         if obstacle and obstacle.way is Way.AS_BEFORE:
-            way, result = Way.AS_BEFORE, self._run_at_a_cost(forward, args, kwargs, obstacle, notes)
+            way, result = Way.AS_BEFORE, self._run_at_a_cost(block, own, args, kwargs, obstacle, notes)
         elif obstacle or way is Way.FLOOR:
             # A hook may do anything with a mask, and expects a plain tensor.
             inputs = made_real(inputs) if any(_foreign.hooks_inside(block)) else inputs
@@ -226,23 +245,22 @@ class Stack:
             step.ways[self._places[block]] = way
         return result
 
-    def _run_as_before(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        block, own = forward.module, _own_forward(forward)
+    def _run_as_before(self, block: nn.Module, own: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = made_real((args, kwargs))
-        if (users := UsersCheckpoint.of(block)) is None:
+        if not is_training(block) or (users := UsersCheckpoint.of(block)) is None:
             return own(*args, **kwargs)
         return users(functools.partial(own, **_transformers.without_cache(block, kwargs)), *args)
 
     def _run_at_a_cost(
-        self, forward: Forward, args: Args, kwargs: Kwargs, obstacle: Obstacle, notes: Notes
+        self, block: nn.Module, own: Any, args: Args, kwargs: Kwargs, obstacle: Obstacle, notes: Notes
     ) -> Any:
-        block, stream = forward.module, _stream_of(args, kwargs)
-        key, sizes = (self.kinds[block], obstacle.reason), dict[int | None, int]()
+        stream = stream_of(args, kwargs)
+        key, sizes = (self.kinds[block].name, obstacle.reason), dict[int | None, int]()
         is_checkpointed = UsersCheckpoint.of(block) is not None
         can_count = not torch._C._are_functorch_transforms_active() and not _foreign.has_saved_tensor_hooks()
         is_measured = key not in self._kept and not is_checkpointed and can_count
         with _counting_saved(block, sizes) if is_measured else contextlib.nullcontext():
-            result = self._run_as_before(forward, args, kwargs)
+            result = self._run_as_before(block, own, args, kwargs)
         assert stream is not None
         if is_measured:
             self._kept[key] = sum(sizes.values()) / stream.nbytes
@@ -257,10 +275,11 @@ class Stack:
 
     def _run_norm(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         """Checkpointing leaves the last norm alone, so its own code is the floor."""
-        norm, stream, refusal = forward.module, _stream_of(args, kwargs), None
+        norm, stream, refusal = forward.module, stream_of(args, kwargs), None
         kind, step = self.kinds[norm], _step.current(self._structure.decoder)
         if not step or not step.saves_memory or stream is None:
             return forward.original()(*args, **kwargs)
+        assert isinstance(kind, Kind)
         if not (obstacle := kind.obstacle(norm)):
             try:
                 return kind.run(Way.SAVE, norm, forward.original(), (args, kwargs), stream, step, step.notes)

@@ -1,0 +1,1 @@
+"""Blocks whose mixers are recurrent or convolutional: their segments, and their packed documents."""

@@ -1,0 +1,52 @@
+"""The cache that carries a mixer's state from one segment to the next, with its gradient."""
+
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# By the kind of state, the layer, and which of that layer's states it is.
+States = dict[tuple[str, int, int], Tensor]
+
+
+class CannotSplit(ValueError):
+    pass
+
+
+class StateCache:
+    """Transformers' own caches write in place. Any method that this one lacks raises in the block's trial."""
+
+    def __init__(self, states: States) -> None:
+        self.states = dict(states)
+
+    def update(self, *_: Any, **__: Any) -> NoReturn:
+        raise CannotSplit("it has attention beside its mixer")
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.states.get(("convolution", layer_idx, state_idx))
+
+    def update_conv_state(
+        self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
+    ) -> Tensor:
+        """The convolution's input, after what it must see of the segment before."""
+        if (earlier := self.get_conv_state(layer_idx, state_idx)) is not None:
+            conv_states = torch.cat([earlier, conv_states], dim=-1)
+        elif (missing := conv_kernel_size - conv_states.shape[-1]) > 0:
+            conv_states = F.pad(conv_states, (missing, 0))
+        # A view would keep the whole segment.
+        self.states["convolution", layer_idx, state_idx] = conv_states[..., -conv_kernel_size:].clone()
+        return conv_states
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.states.get(("recurrence", layer_idx, state_idx))
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        kept = self.states["recurrence", layer_idx, state_idx] = recurrent_states.clone()
+        return kept
+
+    def get_recurrent_states_to_keep(self, *_: Any) -> int:
+        return 0
+
+    def is_recording_past(self, *_: Any) -> bool:
+        return False

@@ -1,0 +1,151 @@
+"""Try a block on a few tokens: whether segments give its own result, and what memory it takes."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from compat.huggingface._blocks.offload import address
+from compat.huggingface._head.logits import product_dtype
+from compat.huggingface._recurrent.state import CannotSplit, States
+from compat.huggingface._recurrent.tiled_call import TiledCall
+from compat.huggingface._recurrent.tiles import Tile
+from compat.huggingface._snapshot import RandomState, Snapshot
+
+# The sample has three stretches of this many tokens. The second alone gets a gradient.
+_STRETCH = 64
+# Scans pad their tokens to a divisor of this.
+_MEASURED = 256
+# A short convolution reaches no further back.
+_NEAR = 4
+# In half precision a token may go to another expert. A state that is lost gives an error of 1.
+_TOLERANCE, _TOLERANCE_IN_HALF_PRECISION = 1e-2, 0.3
+
+
+class Sizes(NamedTuple):
+    """In bytes."""
+
+    # Of a forward and its backward, without the weights' gradients.
+    per_token: float
+    # What that takes for any number of tokens, such as casts of the weights.
+    fixed: int
+    state: int
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function is F.dropout else function(*args, **kwargs or {})
+
+
+class _Allocations(TorchDispatchMode):
+    """It counts what torch's ops return, and so also what a kernel is given to write to."""
+
+    live = peak = 0
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        known = {None, *(address(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))}
+        for each in tree_leaves(result):
+            if isinstance(each, Tensor) and address(each) not in known:
+                known.add(address(each))
+                storage = each.untyped_storage()
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(block: nn.Module, stream: Tensor) -> Iterator[None]:
+    random_state, snapshot = RandomState(stream), Snapshot(block.modules(), stream.nbytes)
+    try:
+        # Past any checkpoint around the block, whose second run would not make this trial.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each), snapshot.restored():
+            copies = Snapshot(block.modules(), stream.nbytes)
+            yield
+            if copies.is_outdated():
+                raise CannotSplit("it changes its own attributes")
+    finally:
+        random_state.apply()
+
+
+def _stream_of(parts: Any) -> Tensor:
+    return next(each for each in tree_leaves(parts) if isinstance(each, Tensor))
+
+
+def _gradients(result: Tensor, inputs: list[Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
+    with torch.autocast(result.device.type, enabled=False):
+        return torch.autograd.grad(result, inputs, gradient, allow_unused=True)
+
+
+def _differ(got: Tensor, want: Tensor, tolerance: float) -> Tensor:
+    return ~((got.float() - want.float()).norm() <= tolerance * want.float().norm())
+
+
+def _sample(stream: Tensor, mask: Tensor | None, count: int) -> Tile:
+    """One row, of tokens that are no padding."""
+    rows, length = stream.shape[:2]
+    places = torch.arange(rows * length, device="cpu")
+    if mask is not None and mask.shape == (rows, length) and (is_token := mask.cpu().flatten() != 0).any():
+        places = places[is_token]
+    places = places[torch.arange(count, device="cpu") % len(places)][None].to(stream.device)
+    return Tile(places // length, places % length, count)
+
+
+def _compare(call: TiledCall, stream: Tensor, mask: Tensor | None) -> int:
+    """The bytes of the state. The block must hand its whole past on in that, and never look ahead.
+
+    The gradient that reaches earlier tokens has passed through the state alone, so it shows a lost state
+    however little the mixer adds to the stream.
+    """
+    whole = _sample(stream, mask, 3 * _STRETCH)
+    first = Tile(whole.rows[:, :_STRETCH], whole.columns[:, :_STRETCH], _STRETCH, gives_state=True)
+    second = Tile(whole.rows[:, _STRETCH:], whole.columns[:, _STRETCH:], 2 * _STRETCH, takes_state=True)
+    tokens = stream.detach()[whole.rows[0], whole.columns[0]].requires_grad_()
+    parts, states = call.on_tile(first, tokens[:_STRETCH], States())
+    got = torch.cat([_stream_of(parts), _stream_of(call.on_tile(second, tokens[_STRETCH:], states)[0])])
+    gradient = torch.randn_like(got)
+    gradient[:_STRETCH] = gradient[2 * _STRETCH :] = 0
+    found, *of_states = _gradients(got, [tokens, *states.values()], gradient)
+    want = _stream_of(call.on_tile(whole, tokens, {})[0])
+    (wanted,) = _gradients(want, [tokens], gradient)
+    if any(each is None for each in of_states):
+        raise CannotSplit("its mixer does not go on from a state")
+    tolerance = _TOLERANCE if product_dtype(stream).itemsize > 2 else _TOLERANCE_IN_HALF_PRECISION
+    is_wrong = _differ(got, want, tolerance) | wanted[2 * _STRETCH :].any()
+    for part in (slice(_STRETCH - _NEAR), slice(_STRETCH - _NEAR, _STRETCH), slice(_STRETCH, None)):
+        is_wrong |= _differ(found[part], wanted[part], tolerance)
+    if torch.tensor(False, device=stream.device).logical_or_(is_wrong):
+        raise CannotSplit("segments do not give its own result")
+    return sum(each.nbytes for each in states.values())
+
+
+def _peak(call: TiledCall, stream: Tensor, length: int) -> int:
+    tile, device = _sample(stream, None, length), stream.device.type
+    tokens = stream.detach()[tile.rows[0], tile.columns[0]].requires_grad_()
+    # A checkpoint's second run casts the weights anew.
+    autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    with torch.autocast(device, *autocast, cache_enabled=False), _Allocations() as allocations:
+        result = _stream_of(call.on_tile(tile, tokens, {})[0])
+        _gradients(result, [tokens], result.detach())
+    return allocations.peak
+
+
+def run(block: nn.Module, call: TiledCall, stream: Tensor, mask: Tensor | None) -> Sizes:
+    """It raises if the block cannot run in segments. `mask` is the padding mask."""
+    with _leaving_no_trace(block, stream):
+        with _WithoutDropout():
+            state = _compare(call, stream, mask)
+        shorter, longer = (_peak(call, stream, _MEASURED * factor) for factor in (1, 2))
+    per_token = max(longer - shorter, 0) / _MEASURED
+    return Sizes(per_token, max(2 * shorter - longer, 0), state)
