@@ -16,7 +16,7 @@ from compat._engine.edits import MadeEdit, make_edit
 MODULE = "torch._dynamo.trace_rules"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _STAND_INS = (stand_in.__file__, stand_in.GENERATED)
-_PARTS = (f"_engine{os.sep}", f"_graph{os.sep}", f"patches{os.sep}", "autograd.py")
+_PARTS = (*(folder + os.sep for folder in ("_engine", "_graph", "long_context", "patches")), "autograd.py")
 _OURS = (*(os.path.join(_PACKAGE, part) for part in _PARTS), *_STAND_INS)
 _edit: MadeEdit | None = None
 # The files whose functions were given to `torch.compile`, as a probe's are.
