@@ -52,6 +52,21 @@ def product(node: Node) -> int:
     return 2 * math.prod(left) * right[-1]
 
 
+def of_each_row(node: Node) -> int:
+    """Of a linear layer whose weight is not among the operands."""
+    return 2 * hints.numel(node) * hints.shape(read.operands(node)[0])[1]
+
+
+def experts(node: Node) -> int:
+    """Of their forward, which their backward runs again."""
+    matrices = (hints.shape(each) for each in read.argument(node, "parameters") if read.rank(each) == 3)
+    return 2 * hints.numel(read.argument(node, "index")) * sum(math.prod(shape[1:]) for shape in matrices)
+
+
+def experts_backward(node: Node) -> int:
+    return experts(node) * (2 + any(read.argument(node, "are_trained")))
+
+
 def _named(node: Node, *names: str) -> Any:
     """An argument by the first of these names, also of an op that functionalization has wrapped."""
     has_schema = isinstance(node.target, torch._ops.OpOverload)

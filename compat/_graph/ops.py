@@ -53,3 +53,8 @@ def is_library_kernel(node: Node) -> bool:
 
 def count_flops(*modules: GraphModule) -> int:
     return sum(rule_of(node).flops(node) for module in modules for node in module.graph.nodes)
+
+
+def count_needed_flops(joint: GraphModule) -> int:
+    """Of a step that recomputes nothing."""
+    return count_flops(joint) - sum(rule_of(node).repeated_flops(node) for node in joint.graph.nodes)

@@ -47,6 +47,8 @@ class Rule:
     # Its kernel sums only over a multiple of this many entries.
     sums_multiples_of: int = 1
     flops: Callable[[Node], int] = flops.by_torch
+    # Those among them that compute a result of the forward again.
+    repeated_flops: Callable[[Node], int] = lambda _: 0
     # Of an attention op: where its operands have the sequence, counted from the end.
     sequence_axis: int | None = None
     # Of a linear layer: the argument that has a row for each token.
@@ -134,6 +136,13 @@ _TABLE = {
     ),
     "_int_mm _grouped_mm _scaled_grouped_mm": replace(_MATMUL, flops=flops.product),
     "transformers.grouped_mm_fallback": replace(_MATMUL, flops=flops.product),
+    "compat.experts": Rule(Kind.OTHER, pure=True, flops=flops.experts),
+    "compat.experts_backward": Rule(Kind.OTHER, flops=flops.experts_backward, repeated_flops=flops.experts),
+    "compat.linear_4bit": replace(
+        _MATMUL, signature=signatures.of_each_row, flops=flops.of_each_row, rows_argument="rows"
+    ),
+    "compat.weight_4bit": Rule(Kind.OTHER, pure=True),
+    "compat.draw_seed": Rule(Kind.RANDOM),
     "convolution convolution_backward": Rule(Kind.CONVOLUTION),
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward": _attention(-2),
     "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward": _attention(

@@ -211,3 +211,9 @@ def index(node: Node) -> Signature | None:
         return None
     picked: Labels = [*range(rank(indices[0]))]
     return Signature([*picked, *[None] * (rank(table) - 1)], [[None] * rank(table), picked])
+
+
+def of_each_row(node: Node) -> Signature:
+    """Its other operands are read whole."""
+    others: list[Labels] = [[None] * rank(operand) for operand in operands(node)[1:]]
+    return Signature([0, None], [[0, None], *others])

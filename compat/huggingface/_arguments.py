@@ -57,6 +57,11 @@ class Arguments:
         given = (value for name, value in self._by_name().items() if name not in known)
         return any(isinstance(each, Tensor) and each.is_floating_point() for each in given)
 
+    @property
+    def wants_attention_weights(self) -> bool:
+        asked = self["output_attentions"]
+        return bool(getattr(self._model.config, "output_attentions", False) if asked is None else asked)
+
     def is_shorter_than(self, length: int) -> bool:
         return self.tokens is not None and self.tokens.shape[1] < length
 

@@ -110,6 +110,7 @@ class Calls:
         step = self._step_for(module, call)
         is_outermost = not step.entered
         step.entered.add(module)
+        step.wants_weights = step.wants_weights or call.wants_attention_weights
         if is_outermost:
             self._find_blocks_again()
         if step.documents is None:
@@ -147,9 +148,7 @@ class Calls:
             return
         if getattr(mask := call["attention_mask"], "ndim", 0) == 4 and not isinstance(mask, Deferred):
             step.note_dense_mask("the batch has one")
-        if attention == "eager" and hasattr(self.structure.decoder.config, "num_attention_heads"):
-            step.note_dense_mask("the model's attention is 'eager', which has dense scores too")
-        elif attention not in ("sdpa", "eager"):
+        if attention not in ("sdpa", "eager"):
             step.notes.add(STEP, f"attention stays {attention!r}")
         if self.structure.is_in_torchs_checkpoints:
             step.notes.warn(STEP, "torch's checkpoint wrapper runs each block twice; it is faster without")

@@ -87,11 +87,14 @@ class Call:
     copied_inputs: int = 0
     # Each may refuse: before the graph is compiled, and once it has a plan.
     check_graph: Callable[[torch.fx.GraphModule], Obstacle | None] = lambda _: None
+    rewrite: Callable[[torch.fx.GraphModule, bool], None] = lambda *_: None
     check_cost: Callable[[Cost], Obstacle | None] = lambda _: None
     only_compiles: bool = False
     cost: Cost | None = None
     # How many of its results need a gradient.
     results: int = 0
+    # Whether other code reads attention's weights among them.
+    keeps_weights: bool = True
 
 
 _call: ContextVar[Call | None] = ContextVar("call", default=None)
@@ -104,10 +107,10 @@ def is_tracing_ours() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def note_results(count: int) -> bool:
-    """Dynamo runs this while it traces."""
+def note_results(count: int, keeps_weights: bool) -> bool:
+    """Dynamo runs this while it traces, and so compiles again for other arguments."""
     if call := _call.get():
-        call.results = count
+        call.results, call.keeps_weights = count, keeps_weights
     return True
 
 
@@ -192,6 +195,7 @@ class Compiled:
         assert call
         if obstacle := call.check_graph(graph):
             raise Refused(obstacle)
+        call.rewrite(graph, call.keeps_weights)
         guard_parameters(graph, inputs)
         # A graph from that cache has no plan to report. Inductor's own cache still serves the kernels.
         # And a backward that cannot be compiled must fail now, while the eager code can take over.
@@ -228,7 +232,7 @@ class Compiled:
             return None
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             if isinstance(inner := getattr(error, "inner_exception", None), Refused):
-                raise Refused(inner.obstacle) from None
+                raise type(inner)(inner.obstacle) from None
             raise CannotCompile(Obstacle(f"it cannot be compiled ({cause_of(error)})")) from None
         finally:
             _call.reset(token)

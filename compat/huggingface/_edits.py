@@ -13,6 +13,7 @@ from compat._engine.declaration import Patch, Probe, Wrap
 from compat.huggingface import _step, _transformers
 from compat.huggingface._attention import masks
 from compat.huggingface._attention.layout import causal_ranges, lay_out
+from compat.huggingface._attention.scores import SEES
 from compat.huggingface._compiled import Call, Compiled, is_tracing_ours
 from compat.long_context._options import Options
 
@@ -62,9 +63,12 @@ def _set_hooks(original: Callable[..., None], self: Any) -> None:
 def _probe_masks() -> list[float]:
     """The second token is padding, so both see the first alone."""
     assert _transformers.sdpa_attention
-    layout = lay_out(causal_ranges(torch.tensor([[True, False]])), torch.device("cpu"))
+    cpu = torch.device("cpu")
+    # Its dense form is wrong on purpose, as only the layout may be read.
+    mask = masks.Mask.of((1, 1, 2, 2), torch.bool, cpu, lambda: torch.ones(1, 1, 2, 2, dtype=torch.bool))
+    mask.in_pieces, mask.entries = lay_out(causal_ranges(torch.tensor([[True, False]])), cpu), SEES
     values = torch.tensor([1.0, 5.0]).view(1, 1, 2, 1)
-    return _transformers.sdpa_attention(nn.Module(), values, values, values, layout)[0].flatten().tolist()
+    return _transformers.sdpa_attention(nn.Module(), values, values, values, mask)[0].flatten().tolist()
 
 
 def _through_zero3s_linear(linear: Callable[..., Tensor], rows: Tensor) -> Tensor:

@@ -31,6 +31,8 @@ class Step:
     entered: set[torch.nn.Module] = field(default_factory=set)
     # Whether it runs on more than text, as a tower for images does.
     has_other_inputs: bool = False
+    # Those of attention.
+    wants_weights: bool = False
     # The layer whose logits are deferred, and what it is expected to need beside a block's input.
     head: torch.nn.Module | None = None
     head_costs_for: Callable[[torch.Tensor], HeadCosts] | None = None

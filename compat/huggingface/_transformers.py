@@ -11,7 +11,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -26,6 +26,8 @@ MASK_ARGUMENTS = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset"
 PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 # Their modules keep no activation beyond a call.
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "bitsandbytes", "fla", "liger_kernel"}
+# It only sizes the chunks, so a guess serves where a config has another name for it.
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
 TRL_OFFLOADING = "trl.models.activation_offloading"
 
 
@@ -38,6 +40,7 @@ def _find(path: str) -> Any:
 
 
 sdpa_mask: Callable[..., Any] | None = _find("transformers.masking_utils:sdpa_mask")
+eager_mask: Callable[..., Any] | None = _find("transformers.masking_utils:eager_mask")
 sdpa_attention: Callable[..., Any] | None = _find(SDPA_FUNCTION)
 # Holds the lists in which hooks record outputs, such as a router's logits.
 collector: Any = _find("transformers.utils.output_capturing:_active_collector")
@@ -226,10 +229,112 @@ def is_traced_context_variable(value: Any) -> bool:
     return type(value).__name__ == "CompileableContextVar"
 
 
+def _is_pefts(module: nn.Module, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("peft.")
+
+
+def _has_own_forward(module: nn.Module, device: torch.device) -> bool:
+    slot = forward_slot(module) if only_moves_inputs(module, device) else "forward"
+    forward = vars(module).get(slot)
+    is_the_classs = getattr(forward, "__func__", None) is type(module).forward
+    return not (forward is None or is_the_classs or is_hub_kernel(forward))
+
+
+class Experts(NamedTuple):
+    """A layer whose result is a weighted sum over each token's experts, as all its implementations agree."""
+
+    layer: nn.Module
+    experts_per_token: int
+    can_be_traced: bool
+    # For each LoRA that is on: the weight, PEFT's wrapper, and the adapter's name.
+    adapters: list[tuple[nn.Parameter, nn.Module, str]]
+
+
+def experts_in(module: Any, device: torch.device) -> Experts | None:
+    """`module` is the layer, or PEFT's wrapper around it."""
+    adapters, is_wrapped = [], _is_pefts(module, "ParamWrapper")
+    while _is_pefts(module, "ParamWrapper"):
+        weight = module.get_base_layer()._parameters.get(module.parameter_name)
+        if module.merged or weight is None or weight.itemsize < 2 or _has_own_forward(module, device):
+            return None
+        names = () if module.disable_adapters else module.active_adapters
+        adapters += [(weight, module, name) for name in names if name in module.lora_A]
+        module = module.base_layer
+    if not {"has_gate", "is_transposed", "config"} <= vars(module).keys():
+        return None
+    parts = list(module.modules())
+    is_plain = all(
+        is_library_code(type(each).forward) and not _has_own_forward(each, device) for each in parts
+    )
+    if (
+        not is_plain
+        or getattr(module, "_is_expert_parallel", False)
+        or any(type(each) is nn.Dropout for each in parts)
+    ):
+        return None
+    counts = (getattr(module.config, name, None) for name in _EXPERTS_PER_TOKEN)
+    count = next((each for each in counts if isinstance(each, int)), 8)
+    is_grouped = getattr(module.config, "_experts_implementation", None) in ("grouped_mm", "auto")
+    return Experts(module, count, is_grouped and not is_wrapped, adapters)
+
+
+def _keep_cache(_: Any) -> None:
+    pass
+
+
+def _lora_weight(_: Any, lora_A: Any, lora_B: Any, adapter_name: Any = None) -> torch.Tensor:
+    return lora_B.weight @ lora_A.weight
+
+
+class _WithWeight:
+    """PEFT asks such a layer for its weight, as it does HQQ's. Dynamo cannot trace its other ways."""
+
+    W_q = None
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def dequantize(self) -> torch.Tensor:
+        return self.weight
+
+
+def _dora_forward(self: Any, x: torch.Tensor, *, base_layer: Any, **rest: Any) -> torch.Tensor:
+    if hasattr(base_layer, "compat_weight"):
+        base_layer = _WithWeight(base_layer.compat_weight(x), base_layer.bias)
+    elif type(base_layer.weight) is nn.Parameter and not hasattr(base_layer, "W_q"):
+        base_layer = _WithWeight(base_layer.weight[:], base_layer.bias)
+    return type(self).forward(self, x, base_layer=base_layer, **rest)
+
+
+class StandIn(NamedTuple):
+    """What a copy of a module has in place of its own, so that Dynamo can trace it."""
+
+    methods: dict[str, Callable[..., Any]]
+    attributes: dict[str, Any]
+
+
+def stand_in_for_dora(module: Any, device: torch.device) -> StandIn | None:
+    """In training it clears an empty cache at each call, and puts an identity matrix through LoRA."""
+    if not _is_pefts(module, "DoraLinearLayer") or not module.training or _has_own_forward(module, device):
+        return None
+    methods = {"forward": _dora_forward, "_cache_clear": _keep_cache, "get_lora_weight": _lora_weight}
+    return None if vars(module).get("_dora_cache") else StandIn(methods, {})  # type: ignore[arg-type]
+
+
+def is_4bit_linear(module: Any, device: torch.device) -> bool:
+    """Of bitsandbytes. On some processors an evaluation repacks its weight for another kernel."""
+    stock = getattr(getattr(sys.modules.get("bitsandbytes"), "nn", None), "Linear4bit", None)
+    if stock is None or type(module).forward is not stock.forward or _has_own_forward(module, device):
+        return False
+    state = getattr(module.weight, "quant_state", None) or module.quant_state
+    is_usual = state is not None and tuple(state.shape) == (module.out_features, module.in_features)
+    return is_usual and not getattr(state, "packing_format_for_cpu", False)
+
+
 def parametrized_in_passing(modules: Iterable[Any]) -> Iterator[Any]:
     """PEFT parametrizes an expert's weights for each call. That raises their version, and writes nothing."""
     for module in modules:
-        if type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft."):
+        if _is_pefts(module, "ParamWrapper"):
             yield module.get_base_layer()._parameters.get(module.parameter_name)
 
 

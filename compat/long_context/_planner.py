@@ -179,7 +179,7 @@ def choose(options: Options, partitioner: Partitioner, *, fused: bool, caveat: s
             chosen = trials.repeat(chosen)
         if caveat and facts.sequence.length >= options.min_sequence:
             chosen = chosen.noting(caveat, Concern.EVERYONE)
-        needed = ops.count_flops(partitioner.joint)
+        needed = ops.count_needed_flops(partitioner.joint)
         graphs = Graphs(chosen.step.forward, chosen.step.backward)
         plan, attention = _describe(chosen, needed), sum(map(hints.nbytes, facts.stream.around_attention))
         results, in_backward = sum(map(hints.nbytes, chosen.step.results)), chosen.footprint.backward_peak

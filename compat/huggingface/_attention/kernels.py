@@ -35,6 +35,7 @@ class Call(NamedTuple):
     bias: Tensor | None
     is_causal: bool
     scale: float
+    dropout: float = 0.0
 
     @property
     def group(self) -> int:
@@ -73,9 +74,9 @@ def kernel_for(call: Call, *, allow_cudnn: bool = False) -> Kernel:
         return Kernel.EFFICIENT
     operands: Any = [each.detach().requires_grad_() for each in call[:3]]
     with torch.enable_grad():
-        arguments: Any = (*operands, None, 0.0, call.is_causal)
+        arguments: Any = (*operands, None, call.dropout, call.is_causal)
         asked = cuda.SDPAParams(*arguments, True)  # type: ignore[call-arg]
-        if allow_cudnn and _HAS_CUDNN and cuda.can_use_cudnn_attention(asked):
+        if allow_cudnn and not call.dropout and _HAS_CUDNN and cuda.can_use_cudnn_attention(asked):
             choice = torch._fused_sdp_choice(*arguments, scale=call.scale, enable_gqa=True)
             if SDPBackend(choice) == SDPBackend.CUDNN_ATTENTION:
                 return Kernel.CUDNN
@@ -91,35 +92,47 @@ def exist_for(device: torch.device, dtype: torch.dtype | None) -> bool:
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def _no_dropout(device: torch.device | str, dtype: torch.dtype, *shape: int) -> tuple[Tensor, Tensor]:
     """In place of the random state, which is read only with dropout."""
     return torch.empty(shape, dtype=dtype, device=device), torch.empty((), dtype=dtype, device=device)
 
 
-def forward(kernel: Kernel, call: Call) -> tuple[Tensor, Tensor]:
+def forward(kernel: Kernel, call: Call) -> tuple[Tensor, Tensor, Any]:
+    """The result, its log-sum-exp, and the random state that its dropout had."""
     if kernel is Kernel.FLASH:
-        results = aten._scaled_dot_product_flash_attention(*call[:3], 0.0, call.is_causal, scale=call.scale)
+        results = aten._scaled_dot_product_flash_attention(
+            *call[:3], call.dropout, call.is_causal, scale=call.scale
+        )
     elif kernel is Kernel.CUDNN:
         results = aten._scaled_dot_product_cudnn_attention(
             *call[:3], None, True, 0.0, call.is_causal, scale=call.scale
         )
     elif kernel is Kernel.EFFICIENT:
         results = aten._scaled_dot_product_efficient_attention(
-            *call.ungrouped(), call.bias, True, 0.0, call.is_causal, scale=call.scale
+            *call.ungrouped(), call.bias, True, call.dropout, call.is_causal, scale=call.scale
         )
     else:
         results = aten._scaled_dot_product_flash_attention_for_cpu(
             *call.ungrouped(), 0.0, call.is_causal, attn_mask=call.bias, scale=call.scale
         )
-    return results[0], results[1].flatten(2)[..., : call.query.shape[2]]
+    state = results[6:8] if kernel is Kernel.FLASH else results[2:4]
+    return results[0], results[1].flatten(2)[..., : call.query.shape[2]], state
 
 
 def backward(kernel: Kernel, call: Call, gradient: Tensor, result: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
-    """`gradient` and `result` are stored token by token, as the CUDA kernels store their own result."""
+    """`gradient` and `result` are stored token by token, as the CUDA kernels store their own result.
+
+    With dropout, the generator must be as it was for the forward, which runs again to give its state.
+    """
+    state = forward(kernel, call)[2] if call.dropout else None
     queries, keys = call.query.shape[2], call.key.shape[2]
-    pattern = (None, None, queries, keys, 0.0, call.is_causal)
+    pattern = (None, None, queries, keys, call.dropout, call.is_causal)
     if kernel is Kernel.FLASH:
-        state = _no_dropout(lse.device, torch.uint64, 2)
+        state = state or _no_dropout(lse.device, torch.uint64, 2)
         return aten._scaled_dot_product_flash_attention_backward(
             gradient, *call[:3], result, lse.contiguous(), *pattern, *state, scale=call.scale
         )
@@ -131,9 +144,9 @@ def backward(kernel: Kernel, call: Call, gradient: Tensor, result: Tensor, lse: 
     if kernel is Kernel.EFFICIENT:
         padding = 0 if torch.version.hip else -queries % ALIGNMENT  # ROCm's kernel has none
         padded = (F.pad(lse, (0, padding), value=float("inf")) if padding else lse).contiguous()
-        saved = (*call.ungrouped(), call.bias, result, padded, *_no_dropout("cpu", torch.int64))
+        saved = (*call.ungrouped(), call.bias, result, padded, *(state or _no_dropout("cpu", torch.int64)))
         gradients = aten._scaled_dot_product_efficient_attention_backward(
-            gradient, *saved, 0.0, [True, True, True, False], call.is_causal, scale=call.scale
+            gradient, *saved, call.dropout, [True, True, True, False], call.is_causal, scale=call.scale
         )
     else:
         gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -161,31 +174,32 @@ def _by_row(tensor: Tensor, rows: int) -> Tensor:
     return tensor.contiguous().unflatten(0, (rows, -1)).transpose(1, 2)
 
 
-def forward_segments(segments: Segments, call: Call) -> tuple[Tensor, Tensor]:
+def forward_segments(segments: Segments, call: Call) -> tuple[Tensor, Tensor, Any]:
     """The log-sum-exp is stored head by head."""
-    result, lse, *_ = aten._flash_attention_forward(
+    result, lse, *state, _ = aten._flash_attention_forward(
         *map(_by_token, call[:3]),
         *segments[:4],
-        0.0,
+        call.dropout,
         segments.is_causal,
         False,
         scale=call.scale,
         **segments.window_arguments,
     )
     rows = len(call.query)
-    return _by_row(result, rows), lse.unflatten(1, (rows, -1)).transpose(0, 1)
+    return _by_row(result, rows), lse.unflatten(1, (rows, -1)).transpose(0, 1), state
 
 
 def backward_segments(
     segments: Segments, call: Call, gradient: Tensor, result: Tensor, lse: Tensor
 ) -> list[Tensor]:
+    state = forward_segments(segments, call)[2] if call.dropout else _no_dropout(lse.device, torch.uint64, 2)
     gradients = aten._flash_attention_backward(
         *map(_by_token, (gradient, *call[:3], result)),
         lse.transpose(0, 1).flatten(1).contiguous(),
         *segments[:4],
-        0.0,
+        call.dropout,
         segments.is_causal,
-        *_no_dropout(lse.device, torch.uint64, 2),
+        *state,
         scale=call.scale,
         **segments.window_arguments,
     )

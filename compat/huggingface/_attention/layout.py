@@ -67,6 +67,17 @@ def causal_ranges(is_token: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(first, torch.minimum(positions + 1, first + count)))
 
 
+def unmasked(
+    rows: int, length: int, device: torch.device, *, is_causal: bool
+) -> tuple[tuple[Piece, ...], Tensor]:
+    """The pieces and the ranges of a batch that has no mask."""
+    places = torch.arange(1, length + 1, dtype=torch.int32, device=device)
+    ranges = torch.stack([torch.zeros_like(places), places if is_causal else torch.full_like(places, length)])
+    shape = Shape.CAUSAL if is_causal else Shape.ALL
+    pieces = tuple(Piece(row, 0, length, 0, length, shape) for row in range(rows))
+    return pieces, ranges[:, None].expand(-1, rows, -1)
+
+
 def ranges_of(mask_of: Callable[[slice, slice], Tensor], bounds: Tensor, device: torch.device) -> Tensor:
     """From any mask, of which `mask_of(queries, keys)` gives a part. No query sees beyond its `bounds`."""
     _, rows, length = bounds.shape

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +13,27 @@ from compat.huggingface._attention import kernels
 from compat.huggingface._attention.documents import Documents, kept_apart
 from compat.huggingface._attention.layout import HasGaps, Layout, causal_ranges, lay_out, ranges_of
 from compat.huggingface._attention.op import attend
+from compat.huggingface._attention.scores import SEES, MaskValues, name_of
 from compat.huggingface._deferred import Deferred
 from compat.huggingface._step import Step
 
 
+class MaskInput(NamedTuple):
+    """What a graph is given in place of a mask: the arguments of `compat::dense_mask`."""
+
+    pieces: Tensor
+    ranges: Tensor
+    seen: float
+    hidden: float
+    dtype: torch.dtype
+
+
 class Mask(Deferred):
     in_pieces: Layout
+    entries: MaskValues
+
+    def for_a_graph(self) -> MaskInput:
+        return MaskInput(*self.in_pieces, float(self.entries.seen), float(self.entries.hidden), self.dtype)
 
     @property
     def has_layout(self) -> bool:
@@ -29,15 +44,16 @@ class Mask(Deferred):
     def take_over(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "to" and not kwargs.get("copy"):  # a device map does this to every input of a block
             like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-            return self._on(like.device) if like.dtype == self.dtype else NotImplemented
+            return self._to(like.device, like.dtype)
         # FSDP2 and DeepSpeed ask these.
         return {"requires_grad": False, "detach": self}.get(name, NotImplemented)
 
-    def _on(self, device: torch.device) -> "Mask":
-        if device == self.device:
+    def _to(self, device: torch.device, dtype: torch.dtype) -> "Mask":
+        if (device, dtype) == (self.device, self.dtype):
             return self
         compute = self.compute
-        moved = Mask.of(self.shape, self.dtype, device, lambda: compute().to(device))
+        moved = Mask.of(self.shape, dtype, device, lambda: compute().to(device, dtype))
+        moved.entries = self.entries.to(dtype)
         moved.in_pieces = self.in_pieces._replace(ranges=self.in_pieces.ranges.to(device))
         return moved
 
@@ -65,32 +81,36 @@ def _ranges(
 
 
 def _deferred(
-    step: Step, dense: Callable[..., Any], asked: dict[str, Any], documents: Documents | None
+    step: Step, dense: functools.partial[Any], asked: dict[str, Any], documents: Documents | None
 ) -> Tensor | None:
     rows, length, padding = asked["batch_size"], asked["q_length"], asked.get("attention_mask")
-    device = torch.device(asked["device"])
-    if asked["kv_length"] != length or asked.get("allow_is_bidirectional_skip"):
+    device, is_eager = torch.device(asked["device"]), dense.func is _transformers.eager_mask
+    if asked["kv_length"] != length:
         return dense()
-    if _is_plain(asked) and length < (asked.get("local_size") or length + 1) and not documents:
+    needs_none = (_is_plain(asked) and not is_eager) or asked.get("allow_is_bidirectional_skip")
+    if needs_none and length < (asked.get("local_size") or length + 1) and not documents:
         asked = asked | {"attention_mask": (padding := None if padding is None else padding.cpu())}
         if padding is None or (padding.shape[1] >= length and padding[:, :length].all()):
             return None
-    if not kernels.exist_for(device, asked.get("dtype")):
+    if not is_eager and not kernels.exist_for(device, asked.get("dtype")):
         step.note_dense_mask("torch has no fused attention for this device and dtype")
         return dense()
 
     def part(queries: slice, keys: slice) -> Tensor:
         sizes = {"q_length": queries.stop - queries.start, "kv_length": keys.stop - keys.start}
         skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return dense(q_offset=queries.start, kv_offset=keys.start, **sizes, **skips)
+        offsets = {"q_offset": queries.start, "kv_offset": keys.start}
+        return _transformers.sdpa_mask(**dense.keywords | offsets | sizes | skips)  # type: ignore[misc]
 
     try:
         ranges = _ranges(part, asked, documents)
     except HasGaps:
         step.note_dense_mask("there are masked tokens between those that a token sees")
         return dense()
-    whole = functools.partial(part, slice(0, length), slice(0, length))
-    mask = Mask.of((rows, 1, length, length), torch.bool, device, whole)
+    dtype = asked.get("dtype", torch.float32) if is_eager else torch.bool
+    whole = functools.partial(dense, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    mask = Mask.of((rows, 1, length, length), dtype, device, whole)
+    mask.entries = MaskValues(0.0, torch.finfo(dtype).min, name_of(dtype)) if is_eager else SEES
     mask.in_pieces = lay_out(ranges, device)
     return mask
 
@@ -117,7 +137,8 @@ def make_mask(step: Step, stock: Callable[..., Any], /, *args: Any, **asked: Any
     else:
         documents = None
     is_transformed = torch._C._are_functorch_transforms_active()
-    if not step.saves_memory or stock is not _transformers.sdpa_mask or is_transformed:
+    is_known = _transformers.sdpa_mask and stock in (_transformers.sdpa_mask, _transformers.eager_mask)
+    if not step.saves_memory or not is_known or is_transformed:
         return dense()
     if not _transformers.has_stock_sdpa() or _foreign.is_attention_replaced():
         if (mask := dense()) is not None:
@@ -126,12 +147,12 @@ def make_mask(step: Step, stock: Callable[..., Any], /, *args: Any, **asked: Any
     return _deferred(step, dense, asked, documents)
 
 
-def _suits(layout: Layout, query: Tensor, key: Tensor, dropout: float, rest: Any, kwargs: Any) -> bool:
+def _suits(layout: Layout, query: Tensor, key: Tensor, rest: Any, kwargs: Any) -> bool:
     extras = [*rest, *(kwargs.get(name) for name in _transformers.ATTENTION_EXTRAS)]
     is_square = query.shape[2] == key.shape[2] == layout.ranges.shape[2]
     fits = is_square and query.shape[0] == key.shape[0] == layout.ranges.shape[1]
     has_extras = any(each is not None and not isinstance(each, bool) for each in extras)
-    return fits and not dropout and not has_extras and not (query.is_cuda and query.dtype == torch.float64)
+    return fits and not has_extras
 
 
 def attention(
@@ -146,16 +167,10 @@ def attention(
     *rest: Any,
     **kwargs: Any,
 ) -> Any:
-    """Around transformers' `sdpa` function. A graph is given the layout, and eager code the mask."""
-    layout = attention_mask
-    if (
-        not torch.compiler.is_dynamo_compiling()
-        and isinstance(attention_mask, Mask)
-        and attention_mask.has_layout
-    ):
+    """Around transformers' `sdpa` function. It serves the blocks that have no graph."""
+    is_ours = not torch.compiler.is_dynamo_compiling() and isinstance(attention_mask, Mask)
+    if is_ours and attention_mask.has_layout and attention_mask.entries == SEES:
         layout = attention_mask.in_pieces
-    if isinstance(layout, Layout) and _suits(layout, query, key, dropout, rest, kwargs):
-        return attend(query, key, value, layout, scaling).transpose(1, 2).contiguous(), None
-    if isinstance(attention_mask, Layout):
-        raise NotImplementedError("this attention needs a dense mask")
+        if _suits(layout, query, key, rest, kwargs):
+            return attend(query, key, value, layout, scaling, dropout).transpose(1, 2).contiguous(), None
     return original(module, query, key, value, attention_mask, dropout, scaling, *rest, **kwargs)

@@ -1,76 +1,59 @@
-"""The op `compat::attention`, which runs the pieces of a `Layout`."""
+"""The op `compat::attention`, which runs the pieces of a `Layout` with the scores that `Scores` describes."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compat.huggingface._attention import kernels
-from compat.huggingface._attention.kernels import Call, Kernel
-from compat.huggingface._attention.layout import Layout, Piece, Shape
-from compat.huggingface._attention.schedule import Schedule, Tile, schedule
+from compat.huggingface._attention import fused, kernels, query_blocks
+from compat.huggingface._attention.layout import Layout, Piece, entries_at_once, unmasked
+from compat.huggingface._attention.problem import Problem, empty_results, token_major
+from compat.huggingface._attention.scores import SEES, Scores
+from compat.huggingface._inside_ops import as_outside_an_op
 
 # CUDA's kernels want a multiple of this many features.
 _FEATURES = 8
 
 
-def _token_major(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    rows, heads, tokens, features = like.shape
-    return like.new_empty(rows, tokens, heads, features, dtype=dtype).transpose(1, 2)
-
-
-def _bias(tile: Tile, ranges: Tensor, query: Tensor) -> Tensor:
-    first, end = ranges[:, tile.rows, None, tile.queries, None]
-    count = tile.keys.stop - tile.keys.start
-    keys = torch.arange(tile.keys.start, tile.keys.stop + -count % kernels.ALIGNMENT, device=query.device)
-    is_hidden = (keys < first).logical_or_(keys >= end)
-    bias = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
-    return bias[..., :count].expand(-1, query.shape[1], -1, -1)
-
-
-def _prepare(operands: list[Tensor], pieces: Tensor, scale: float) -> tuple[Call, Schedule]:
-    query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in operands)
-    whole, table = Call(query, key, value, None, False, scale), tuple(map(Piece._make, pieces[:-1].tolist()))
-    return whole, schedule(table, len(query), query.shape[2], kernels.kernel_for(whole), query.device)
-
-
-def _tiled(
-    whole: Call, planned: Schedule, ranges: Tensor
-) -> Iterator[tuple[Any, Any, tuple[Kernel, Call] | None]]:
-    """For each tile, where its queries and its keys are, and the kernel's call if they see any."""
-    for tile in planned.tiles:
-        queries, keys = ((tile.rows, slice(None), part) for part in (tile.queries, tile.keys))
-        if tile.shape == Shape.NONE:
-            yield queries, keys, None
-            continue
-        bias = _bias(tile, ranges, whole.query) if tile.shape == Shape.BAND else None
-        operands = whole.query[queries], whole.key[keys], whole.value[keys]
-        call = Call(*operands, bias, tile.shape == Shape.CAUSAL, whole.scale)
-        yield queries, keys, (kernels.kernel_for(call, allow_cudnn=planned.has_few_sizes), call)
-
-
-def _allocate_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    rows, heads, tokens = query.shape[:3]
-    lse = query.new_empty(heads, rows, tokens, dtype=torch.promote_types(query.dtype, torch.float32))
-    return _token_major(query), lse.transpose(0, 1)
+def _problem(
+    tensors: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    pieces: Tensor | None,
+    ranges: Tensor | None,
+    seed: Tensor | None,
+    scores: str,
+) -> Problem:
+    (query, key, value), described = tensors, Scores.parse(scores)
+    if pieces is None or ranges is None:
+        table, ranges = unmasked(len(query), query.shape[2], query.device, is_causal=described.is_causal)
+    else:
+        table = tuple(map(Piece._make, pieces[:-1].tolist()))
+    return Problem(query, key, value, operands, table, ranges, described, 0 if seed is None else int(seed))
 
 
 @torch.library.custom_op("compat::attention", mutates_args=())
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, pieces: Tensor, ranges: Tensor, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    operands: list[Tensor],
+    pieces: Tensor | None,
+    ranges: Tensor | None,
+    seed: Tensor | None,
+    scores: str,
+    scores_at_once: int,
 ) -> tuple[Tensor, Tensor]:
-    whole, planned = _prepare([query, key, value], pieces, scale)
-    result, lse = (
-        kernels.forward_segments(planned.segments[0], whole) if planned.segments else _allocate_results(query)
-    )
-    for segments in planned.segments[1:]:
-        more, their_lse = kernels.forward_segments(segments, whole)
-        result.add_(more)
-        torch.where(segments.has_keys.view(len(query), 1, -1), their_lse, lse, out=lse)
-    for queries, _, call in _tiled(whole, planned, ranges):
-        result[queries], lse[queries] = kernels.forward(*call) if call else (0, 0)
+    """`scores_at_once` is 0 for the fused kernels."""
+    problem = _problem((query, key, value), operands, pieces, ranges, seed, scores)
+    if scores_at_once:
+        result, lse = (each.zero_() for each in empty_results(query, value))
+    else:
+        result, lse = fused.forward(problem)
+    if blocks := query_blocks.all_blocks(problem) if scores_at_once else query_blocks.blind_blocks(problem):
+        with torch.autocast(query.device.type, enabled=False):
+            query_blocks.forward(problem, blocks, result)
     return result, lse
 
 
@@ -80,63 +63,111 @@ def _attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    operands: list[Tensor],
     result: Tensor,
     lse: Tensor,
-    pieces: Tensor,
-    ranges: Tensor,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, result = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (gradient, result))
-    whole, planned = _prepare([query, key, value], pieces, scale)
-    # Many bands can share a key, and half precision would round at each.
-    has_many_terms = sum(tile.shape == Shape.BAND for tile in planned.tiles) > len(query)
-    total_dtype = lse.dtype if has_many_terms else key.dtype
-    if planned.segments:
-        totals = kernels.backward_segments(planned.segments[0], whole, gradient, result, lse)
-        for segments in planned.segments[1:]:
-            torch._foreach_add_(totals, kernels.backward_segments(segments, whole, gradient, result, lse))
-        of_query, of_key, of_value = (
-            totals.pop(0),
-            totals.pop(0).to(total_dtype),
-            totals.pop().to(total_dtype),
-        )
+    pieces: Tensor | None,
+    ranges: Tensor | None,
+    seed: Tensor | None,
+    scores: str,
+    scores_at_once: int,
+    are_trained: list[bool],
+) -> list[Tensor]:
+    """For the query, the key, the value and the operands that are trained."""
+    problem = _problem((query, key, value), operands, pieces, ranges, seed, scores)
+    totals: list[Any] = [
+        each.new_zeros(each.shape, dtype=lse.dtype) if is_trained else None
+        for each, is_trained in zip(operands, are_trained, strict=True)
+    ]
+    if scores_at_once:
+        totals[:0] = token_major(query), token_major(key, lse.dtype), token_major(value, lse.dtype)
+        torch._foreach_zero_(totals[:3])
     else:
-        of_query = _token_major(query)
-        of_key, of_value = (_token_major(each, total_dtype).zero_() for each in (key, value))
-    for queries, keys, call in _tiled(whole, planned, ranges):
-        if call is None:
-            of_query[queries] = 0
-            continue
-        of_query[queries], *parts = kernels.backward(*call, gradient[queries], result[queries], lse[queries])
-        of_key[keys].add_(parts.pop(0))
-        of_value[keys].add_(parts.pop())
-    return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
+        if any(are_trained):
+            totals[-1] += fused.of_sinks(operands[-1], gradient, result, lse)
+        totals[:0] = fused.backward(problem, gradient, result, lse)
+    if blocks := query_blocks.all_blocks(problem) if scores_at_once else query_blocks.blind_blocks(problem):
+        with as_outside_an_op(query.device):
+            query_blocks.backward(problem, blocks, gradient, totals)
+    tensors = zip(totals, (query, key, value, *operands), strict=True)
+    return [total.to(each.dtype) for total, each in tensors if total is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, pieces, ranges, ctx.scale = inputs
-    ctx.save_for_backward(query, key, value, *output, pieces, ranges)
+    query, key, value, operands, pieces, ranges, seed, *ctx.settings = inputs
+    ctx.are_trained = [each.requires_grad for each in operands]
+    ctx.save_for_backward(query, key, value, *operands, *output, pieces, ranges, seed)
     ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attention_backward(gradient, *ctx.saved_tensors, ctx.scale), None, None, None
+def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    arguments = *saved[:3], list(saved[3:-5]), *saved[-5:], *ctx.settings, ctx.are_trained
+    gradients = iter(_attention_backward(gradient, *arguments))
+    of_the_three = [next(gradients) for _ in range(3)]
+    return *of_the_three, [next(gradients) if each else None for each in ctx.are_trained], *[None] * 5
 
 
-_attention.register_fake(_allocate_results)
+def _empty_gradients(_: Tensor, *arguments: Any) -> list[Tensor]:
+    trained = (each for each, is_trained in zip(arguments[3], arguments[-1], strict=True) if is_trained)
+    return [*map(token_major, arguments[:3]), *(each.new_empty(each.shape) for each in trained)]
+
+
+_attention.register_fake(lambda query, _, value, *rest: empty_results(query, value))
 _attention.register_autograd(_differentiate, setup_context=_save)
-_attention_backward.register_fake(lambda _, *saved: tuple(map(_token_major, saved[:3])))
+_attention_backward.register_fake(_empty_gradients)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None) -> Tensor:
+@torch.library.custom_op("compat::draw_seed", mutates_args=())
+def _draw_seed(query: Tensor, value: Tensor) -> Tensor:
+    """Dropout's only draw, so that attention can run again. Its operands keep two calls apart in a graph."""
+    generator = kernels.generator_of(query.device)
+    if query.is_cpu:
+        return torch.randint(2**62, (), generator=generator, device="cpu")
+    # A number drawn on the device would make the host wait for it.
+    generator.set_offset(offset := generator.get_offset() + 4)
+    return torch.tensor(hash((generator.initial_seed(), offset)) % 2**62, device="cpu")
+
+
+_draw_seed.register_fake(lambda *_: torch.empty((), dtype=torch.long, device="cpu"))
+
+
+def _can_fuse(query: Tensor, scores: Scores) -> bool:
+    if scores.scale is None or not kernels.exist_for(query.device, query.dtype):
+        return False
+    return query.dtype != torch.float64 if query.is_cuda else not scores.dropout
+
+
+def run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scores: Scores,
+    layout: Layout | None,
+    operands: Sequence[Tensor] = (),
+) -> Tensor:
+    """Queries and keys have one dtype, and the result that of the values. Keys may be grouped."""
+    three, features, dtype = [query, key, value], value.shape[-1], value.dtype
+    if is_fused := _can_fuse(query, scores):
+        widest = max(query.shape[-1], features)
+        widest += -widest % _FEATURES
+        three[2] = value.to(query.dtype)
+        three = [
+            each if each.shape[-1] == widest else F.pad(each, (0, widest - each.shape[-1])) for each in three
+        ]
+    seed = _draw_seed(three[0].detach(), three[2].detach()) if scores.dropout else None
+    settings = seed, str(scores), 0 if is_fused else entries_at_once(query.device)
+    result = torch.ops.compat.attention(*three, list(operands), *(layout or (None, None)), *settings)[0]
+    return result[..., :features].to(dtype)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None, dropout: float = 0.0
+) -> Tensor:
     """As `scaled_dot_product_attention` with the mask that `layout` stands for, and grouped keys."""
-    device, operands = query.device.type, [query, key, value]
-    if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        operands = [each.to(torch.get_autocast_dtype(device)) for each in operands]
-    widest = max(query.shape[-1], value.shape[-1])
-    widest += -widest % _FEATURES
-    padded = [
-        each if each.shape[-1] == widest else F.pad(each, (0, widest - each.shape[-1])) for each in operands
-    ]
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        query, key, value = (
+            each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value)
+        )
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return torch.ops.compat.attention(*padded, layout.pieces, layout.ranges, scale)[0][..., : value.shape[-1]]
+    return run(query, key, value, Scores.of_sdpa(query.dtype, scale, (SEES, True), dropout=dropout), layout)

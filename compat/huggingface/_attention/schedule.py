@@ -65,7 +65,7 @@ def _short_ones_joined(pieces: Iterable[Piece], band: int) -> list[Piece]:
     return joined
 
 
-def _tiles(pieces: Iterable[Piece], device: torch.device) -> list[Tile]:
+def tiles_of(pieces: Iterable[Piece], device: torch.device) -> list[Tile]:
     band = band_queries(device)
     return [
         Tile(slice(row, row + 1), slice(first_query, end_query), slice(first_key, end_key), shape)
@@ -124,7 +124,7 @@ def _in_segments(pieces: Sequence[Piece], rows: int, length: int, device: torch.
         )
         taken.update(chosen)
     rest = (piece for piece in pieces if piece not in taken and piece.shape != Shape.NONE)
-    return Schedule(calls, _tiles(rest, device)) if calls else None
+    return Schedule(calls, tiles_of(rest, device)) if calls else None
 
 
 @functools.lru_cache(maxsize=8)
@@ -132,7 +132,7 @@ def schedule(
     pieces: tuple[Piece, ...], rows: int, length: int, kernel: Kernel, device: torch.device
 ) -> Schedule:
     """Cached, so that a step's layers copy their edges to the device once."""
-    tiles = _tiles(pieces, device)
+    tiles = tiles_of(pieces, device)
     calls = sum(tile.shape != Shape.NONE for tile in tiles)
     if calls <= _FEW_PIECES and not any(piece.window for piece in pieces):
         return Schedule((), tiles, has_few_sizes=True)

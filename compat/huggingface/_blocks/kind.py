@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from compat.huggingface import _foreign, _transformers
-from compat.huggingface._attention.masks import Mask
+from compat.huggingface import _foreign, _step, _transformers
+from compat.huggingface._attention.masks import Mask, MaskInput
+from compat.huggingface._attention.rewrite import rewrite
 from compat.huggingface._blocks.reference import References
 from compat.huggingface._blocks.side_effects import SideEffects, count_differentiable
 from compat.huggingface._compiled import (
@@ -23,7 +24,7 @@ from compat.huggingface._compiled import (
     note_results,
     refuse_to_run_eagerly,
 )
-from compat.huggingface._deferred import made_real, replaced
+from compat.huggingface._deferred import made_real
 from compat.huggingface._forwards import Args, Kwargs
 from compat.huggingface._notes import Notes
 from compat.huggingface._plan import Batch, Need, Obstacle, Way
@@ -35,17 +36,32 @@ from compat.huggingface._transformers import collector, recorded_inside_blocks
 _MOST_HELD = 0.9
 
 
+def _as_traced(value: Any) -> Any:
+    return torch.ops.compat.dense_mask(*value) if isinstance(value, MaskInput) else value
+
+
+def _for_a_graph(value: Any) -> Any:
+    return value.for_a_graph() if isinstance(value, Mask) and value.has_layout else value
+
+
+def _rewrite_attention(graph: torch.fx.GraphModule, keeps_weights: bool) -> None:
+    if not rewrite(graph, keeps_weights=keeps_weights):
+        raise CannotCompile(Obstacle("it needs a dense mask"))
+
+
 def _call(
-    forward: Callable[..., Any], args: Args, kwargs: Kwargs, wanted: tuple[str, ...]
+    forward: Callable[..., Any], args: Args, kwargs: Kwargs, wanted: tuple[str, ...], keeps_weights: bool
 ) -> tuple[Any, dict[str, list[Tensor]]]:
     """Hooks record outputs, such as a router's logits, in lists. A graph must have lists of its own."""
     refuse_to_run_eagerly()
     recorded: dict[str, list[Tensor]] = {name: [] for name in wanted}
     token = collector.set(recorded) if collector is not None else None
-    result = forward(*args, **kwargs)
+    result = forward(
+        *[_as_traced(each) for each in args], **{name: _as_traced(each) for name, each in kwargs.items()}
+    )
     if collector is not None:
         collector.reset(token)
-    note_results(count_differentiable((result, recorded)))
+    note_results(count_differentiable((result, recorded)), keeps_weights)
     return result, recorded
 
 
@@ -60,11 +76,18 @@ def _above_the_floor(way: Way, stream: Tensor, is_fused: bool, cost: Cost) -> Ob
     return None
 
 
+def _keeps_weights(block: nn.Module) -> bool:
+    """Older blocks return attention's weights unasked, and their models then drop them."""
+    step = _step.current()
+    return not step or step.wants_weights or not all(map(_foreign.is_for_sharding, _foreign.hooks_on(block)))
+
+
 def _own_code(module: nn.Module) -> tuple[Any, ...]:
     """What other people's code a module runs. A failure with one such set says nothing of another."""
     forwards = (vars(each).get("forward") for each in module.modules() if each is not module)
     functions = (getattr(each, "__func__", each) for each in forwards if each is not None)
-    return F.scaled_dot_product_attention, *(getattr(each, "__code__", type(each)) for each in functions)
+    codes = (getattr(each, "__code__", type(each)) for each in functions)
+    return F.scaled_dot_product_attention, _keeps_weights(module), *codes
 
 
 class Kind:
@@ -76,7 +99,7 @@ class Kind:
         self._needs_dense_mask: set[tuple[Any, ...]] = set()
         # Of the graphs that ran last, by whether their step had a dense mask.
         self.costs: dict[bool, dict[Way, Cost]] = {False: {}, True: {}}
-        self._references, self._side_effects = References(), SideEffects()
+        self._references, self._side_effects = References(settings.chunk_tokens), SideEffects()
         self._compiled = {
             way: Compiled(
                 _call, f"{name}_{way.name}", settings.for_a_block(way is Way.RECOMPUTE), settings.for_torch
@@ -139,12 +162,16 @@ class Kind:
         call.copied_inputs = sum(
             each.nbytes for each in tree_leaves(inputs) if type(each) is Tensor and each.ndim < 4
         )
+        keeps_weights = _keeps_weights(module) or not _transformers.is_library_code(function)
         if self._is_block:
+            call.rewrite = _rewrite_attention
             call.check_cost = functools.partial(
                 _above_the_floor, way, stream, self._compiled[way].is_inductor
             )
         try:
-            outputs = self._compiled[way](call, function, (*bound, *args), kwargs, recorded_inside_blocks())
+            outputs = self._compiled[way](
+                call, function, (*bound, *args), kwargs, recorded_inside_blocks(), keeps_weights
+            )
             if call.cost:
                 self.costs[bool(step and step.has_dense_mask)][way] = call.cost
         finally:
@@ -168,18 +195,17 @@ class Kind:
     ) -> Any:
         """`inputs` are the args and the kwargs. It raises `Refused` before anything has run."""
         attempt = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles)
-        masks = [each for each in tree_leaves(inputs) if isinstance(each, Mask)]
-        has_layouts = (
-            bool(masks) and all(mask.has_layout for mask in masks) and _transformers.has_stock_sdpa()
-        )
+        args, kwargs = inputs
+        has_layouts = any(isinstance(each, Mask) and each.has_layout for each in (*args, *kwargs.values()))
         is_known_to_fail = bool(self._needs_dense_mask) and _own_code(module) in self._needs_dense_mask
         if has_layouts and not is_known_to_fail:
-            with contextlib.suppress(CannotCompile, NotImplementedError):
-                return attempt(replaced(Mask, lambda mask: mask.in_pieces, inputs))
+            by_name = {name: _for_a_graph(each) for name, each in kwargs.items()}
+            with contextlib.suppress(CannotCompile):
+                return attempt(made_real((tuple(map(_for_a_graph, args)), by_name)))
         result = attempt(made_real(inputs))
         if has_layouts:
             self._needs_dense_mask.add(_own_code(module))
-            notes.add(self.name, "a dense mask, as its attention has dropout or does more with the mask")
+            notes.add(self.name, "a dense mask, as its code does more with the mask than attend")
         return result
 
 

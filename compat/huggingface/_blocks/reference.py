@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compat.huggingface import _transformers
+from compat.huggingface._blocks import experts, quantized
 from compat.huggingface._forwards import Args, unbound
 
 _MOVES_DATA = ("empty", "new_empty", "zeros", "clone", "copy_", "detach")
@@ -58,10 +59,18 @@ def _acts_as_a_kernel(module: nn.Module, forward: Any, like: Tensor) -> bool:
     return not torch.tensor(False, device=like.device).logical_or_(errors.any())
 
 
+def _copy(module: nn.Module, methods: dict[str, Any], attributes: dict[str, Any]) -> nn.Module:
+    twin = object.__new__(type(module))
+    bound = {name: types.MethodType(function, twin) for name, function in methods.items()}
+    vars(twin).update(vars(module), **attributes, **bound)
+    return twin
+
+
 class References:
     """It remembers which functions are kernels."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_tokens: Any) -> None:
+        self._chunk_tokens = chunk_tokens
         self._are_kernels: dict[tuple[Any, type], bool] = {}
 
     def _is_kernel(self, module: nn.Module, forward: Any, stream: Tensor) -> bool:
@@ -74,8 +83,17 @@ class References:
             )
         return self._are_kernels[key]
 
+    def _stand_in(self, module: nn.Module, stream: Tensor) -> _transformers.StandIn | None:
+        return (
+            experts.stand_in(module, stream, self._chunk_tokens)
+            or quantized.stand_in(module, stream)
+            or _transformers.stand_in_for_dora(module, stream.device)
+        )
+
     def _twin(self, module: nn.Module, stream: Tensor, *, is_root: bool = False) -> nn.Module:
         """A shallow copy, if anything differs. The module stays as it is, as other calls may use it."""
+        if not is_root and (stand_in := self._stand_in(module, stream)):
+            return _copy(module, *stand_in)
         changes: dict[str, Any] = {}
         for name, table in _transformers.tables_of_parts(module):
             twins = {key: None if part is None else self._twin(part, stream) for key, part in table.items()}
@@ -88,8 +106,7 @@ class References:
             forward = None
         if not changes and forward is vars(module).get("forward"):
             return module
-        twin = object.__new__(type(module))
-        vars(twin).update(vars(module), **changes)
+        twin = _copy(module, {}, changes)
         vars(twin).pop("forward", None)
         if getattr(forward, "__self__", None) is module:
             if forward.__func__ is not type(module).forward:  # type: ignore[union-attr]

@@ -37,7 +37,7 @@ def _gradient_bytes(weight: Tensor) -> int:
 
 
 def _is_dense_mask(value: Any, stream: Tensor) -> bool:
-    if not isinstance(value, Tensor) or isinstance(value, Deferred):
+    if not isinstance(value, Tensor) or (isinstance(value, Deferred) and value.computed is None):
         return False
     return value.ndim == 4 and value.shape[2] == value.shape[3] == stream.shape[1]
 
@@ -212,8 +212,6 @@ class Stack:
         way = self._planned_way(step, forward, inputs, stream)
         # Asked again, as a hook on an earlier block may have added hooks to this one.
         obstacle, refusal = self._obstacle(block, inputs), None
-        if any(_is_dense_mask(each, stream) for each in tree_leaves(inputs)):
-            notes.add(kind.name, "is given a dense mask")
         if way.is_planned and not obstacle:
             try:
                 with self._offloading(block, inputs, stream):
@@ -238,6 +236,9 @@ class Stack:
             if obstacle:
                 cost = f". It also keeps what they return or write, {format_bytes(kept)}" if kept else ""
                 notes.warn(kind.name, f"runs under checkpointing: {obstacle.reason}", detail=cost)
+        given = (each for each in tree_leaves(inputs) if not (way.is_planned and isinstance(each, Deferred)))
+        if any(_is_dense_mask(each, stream) for each in given):
+            notes.add(kind.name, "is given a dense mask")
         if refusal:
             kind.refuse(block, refusal)
         if step:

@@ -24,13 +24,16 @@ class Facts:
     is_one_block: bool = False
 
     @property
-    def shared_inputs(self) -> list[Node]:
-        """Dense masks, of which a copy for each block would cost more than all else that it saves."""
+    def steady_inputs(self) -> list[Node]:
+        """Dense masks and the weights of experts, whose copies would cost more than all else that is saved."""
+        experts = (node for node in self.forward if read.op_name(node) == "compat.experts")
+        weights = read.ancestors(each for node in experts for each in read.argument(node, "parameters"))
         inputs = (node for node in self.forward if node.op == "placeholder" and read.rank(node) >= 3)
         return [
             node
             for node in inputs
-            if self.is_one_block and hints.shape(node)[-2:] == (self.sequence.length,) * 2
+            if node in weights
+            or (self.is_one_block and hints.shape(node)[-2:] == (self.sequence.length,) * 2)
         ]
 
     @functools.cached_property

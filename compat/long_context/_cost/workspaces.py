@@ -25,6 +25,33 @@ def _attention(node: Node, name: str) -> int:
     return math.prod(query) * (4 if query[:-2] == key[:-2] else 8)
 
 
+def scores_in_a_block(dense: int, most: int) -> int:
+    """Of an attention that runs on blocks of queries. A block's backward must stay below dense scores."""
+    return min(dense, most, max(dense // 4, most // 32))
+
+
+def _in_query_blocks(node: Node, name: str) -> int:
+    """Several copies of a block's scores, and the fp32 sums for half-precision keys and values."""
+    query, key = (read.argument(node, operand) for operand in ("query", "key"))
+    dense = math.prod(hints.shape(query)[:3]) * hints.shape(key)[2]
+    scores = scores_in_a_block(dense, read.argument(node, "scores_at_once"))
+    if "backward" not in name:
+        return 12 * scores
+    return 16 * scores + (8 * hints.numel(key) if key.meta["val"].itemsize == 2 else 0)
+
+
+def _in_chunks_of_choices(node: Node, name: str) -> int:
+    """A chunk's activations, a sum in fp32, and in the backward a chunk's gradient of the largest weight."""
+    choices, hidden = hints.numel(read.argument(node, "index")), read.argument(node, "hidden")
+    count = -(-choices // read.argument(node, "choices_at_once")) or 1
+    chunk = choices // count * read.argument(node, "bytes_per_choice")
+    total = 4 * hints.numel(hidden) if hidden.meta["val"].itemsize == 2 else 0
+    if "backward" not in name:
+        return total + chunk // 2
+    weights = zip(read.argument(node, "parameters"), read.argument(node, "are_trained"), strict=True)
+    return total + chunk + max((hints.nbytes(each) for each, is_trained in weights if is_trained), default=0)
+
+
 def _sums_in_a_second_buffer(result: torch.Tensor) -> bool:
     """oneDNN does, in fp32, on a processor with no instructions for bf16."""
     return (
@@ -39,6 +66,8 @@ def size(node: Node, result_bytes: int) -> int:
     name = read.op_name(node)
     if "scaled_dot_product" in name:
         return _attention(node, name)
+    if name.startswith("compat.attention") and read.argument(node, "scores_at_once"):
+        return _in_query_blocks(node, name)
     if name.startswith("compat.attention") and read.tensors(node)[0].is_cuda:
         # The padding of all rows runs in a second call, whose results are added to those of the first.
         return _attention(node, name) + result_bytes
@@ -46,6 +75,10 @@ def size(node: Node, result_bytes: int) -> int:
         # Each piece's results are made apart and then copied, and may have a key for each head.
         piece_bytes = hints.nbytes(read.argument(node, "query")) // hints.shape(node)[0]
         return _attention(node, name) // hints.shape(node)[0] + piece_bytes * (2 if "backward" in name else 1)
+    if name.startswith("compat.experts"):
+        return _in_chunks_of_choices(node, name)
+    if name == "compat.linear_4bit":  # the dequantized weight
+        return hints.shape(node)[1] * hints.shape(read.argument(node, "rows"))[1] * node.meta["val"].itemsize
     if name in ("mm", "addmm") and _sums_in_a_second_buffer(node.meta["val"]):
         return 2 * result_bytes
     return int(node.meta.get(KEY, 0))

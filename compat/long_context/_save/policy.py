@@ -81,7 +81,7 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
             verdicts[node] = Verdict.SAVE
         elif ops.kind(node) is not Kind.REDUCTION:  # small, so torch's reasons to save them stand
             verdicts[node] = Verdict.RECOMPUTE
-    return exposed.protect_inputs(forward, verdicts, facts.shared_inputs)
+    return exposed.protect_inputs(forward, verdicts, facts.steady_inputs)
 
 
 def before_padding(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> list[Node]:

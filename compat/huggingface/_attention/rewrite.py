@@ -1,0 +1,164 @@
+"""Put `compat::attention` in place of each attention that a block's graph writes out or gives a mask."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from compat._graph import exact
+from compat.huggingface._attention import op, reading
+from compat.huggingface._attention.layout import Layout
+from compat.huggingface._attention.reading import Attention, example, function_of
+from compat.huggingface._attention.scores import MaskValues, Scores, name_of
+
+# A node of one of these does nothing if nobody reads it.
+_HARMLESS = {*reading.CASTS, "view", "reshape", "getitem", "size", "transpose", "bool", "invert", "expand"}
+_HARMLESS |= {"zeros", "mean", "detach", "eq", "ne", "logical_not"}
+
+
+@torch.library.custom_op("compat::dense_mask", mutates_args=())
+def dense_mask(pieces: Tensor, ranges: Tensor, seen: float, hidden: float, dtype: torch.dtype) -> Tensor:
+    """A block's code is traced with this as its mask, so that the graph shows what it does with it."""
+    first, end = ranges[:, :, None, :, None]
+    keys = torch.arange(ranges.shape[2], device=ranges.device)
+    return MaskValues(seen, hidden, name_of(dtype)).dense((keys >= first) & (keys < end))
+
+
+@dense_mask.register_fake
+def _empty_mask(pieces: Tensor, ranges: Tensor, seen: float, hidden: float, dtype: torch.dtype) -> Tensor:
+    _, rows, length = ranges.shape
+    return ranges.new_empty(rows, 1, length, length, dtype=dtype)
+
+
+def _attend(
+    three: list[Tensor],
+    operands: list[tuple[Tensor, bool]],
+    layout: tuple[Tensor, Tensor] | None,
+    scores: str,
+    heads: int,
+    dtypes: list[torch.dtype],
+    is_token_major: bool,
+) -> Tensor:
+    def with_heads(tensor: Tensor, is_flat: bool) -> Tensor:
+        if is_flat and tensor.ndim == 3 and tensor.shape[0] != 1:
+            return tensor.unflatten(0, (-1, heads))
+        return tensor[(None,) * (4 - tensor.ndim)]
+
+    query, key, value = (with_heads(each.to(dtype), True) for each, dtype in zip(three, dtypes, strict=False))
+    others = [with_heads(*each) for each in operands]
+    result = op.run(query, key, value, Scores.parse(scores), layout and Layout(*layout), others).to(dtypes[3])
+    # The code after it may take views that need the strides that it had.
+    return result if is_token_major else result.contiguous()
+
+
+def _is_dead(node: Node, ignored: Iterable[Node] = ()) -> bool:
+    is_harmless = function_of(node) in _HARMLESS or reading.is_dense_mask(node)
+    return is_harmless and all(user in ignored or _is_dead(user, ignored) for user in node.users)
+
+
+def _has_effects(node: Node) -> bool:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    is_in_place = name.endswith("_") or name in ("iadd", "isub", "imul", "itruediv", "setitem")
+    is_call = node.op.startswith("call")
+    return is_call and (
+        is_in_place or "grad" in name or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
+    )
+
+
+def _detach_sizes(graph: Graph) -> None:
+    """Take each size from the graph's inputs, so that asking for that of the scores does not need them."""
+    inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt)]
+    known = {exact.of(example(node)): node for node in inputs}
+    for node in graph.nodes:
+        is_size = function_of(node) == "getitem" and function_of(node.args[0]) == "size"
+        if (is_size or function_of(node) == "size") and isinstance(example(node), int | torch.SymInt):
+            size = exact.of(example(node))
+            if isinstance(size, int) or size in known:
+                node.replace_all_uses_with(known.get(size, size))
+
+
+def _returned_weights(found: Attention) -> list[Node]:
+    """The graph's results that are the weights of this attention, or views of them."""
+    results = found.nodes[0].graph.find_nodes(op="output")[0].all_input_nodes
+
+    def is_of_weights(node: Any) -> bool:
+        is_view = function_of(node) in ("view", "reshape", "contiguous")
+        return node in found.nodes[1:] or (is_view and is_of_weights(node.args[0]))
+
+    return list(filter(is_of_weights, results))
+
+
+def _can_replace(found: Attention, *, keeps_weights: bool) -> bool:
+    """Nothing else reads the scores, and nothing writes to an operand before the attention has ended."""
+    nodes, own = list(found.nodes[0].graph.nodes), set(found.nodes)
+    between = nodes[min(map(nodes.index, own)) : nodes.index(found.nodes[0])]
+    ignored, returned = {*own, nodes[-1]}, _returned_weights(found)
+    others = (user for node in found.nodes[1:] for user in node.users if user not in ignored)
+
+    def is_unread(node: Node) -> bool:
+        return _is_dead(node, own) or (node in returned and len(node.users) == 1)
+
+    is_alone = all(map(is_unread, others)) and not (keeps_weights and returned)
+    return is_alone and not any(_has_effects(node) for node in between if node not in own)
+
+
+def _erase(node: Node) -> None:
+    for user in list(node.users):
+        if user in node.users:
+            _erase(user)
+    node.graph.erase_node(node)
+
+
+def _replace(found: Attention) -> None:
+    last, graph = found.nodes[0], found.nodes[0].graph
+    result, operands, key = example(last), list(found.operands), found.key
+    with graph.inserting_before(last):
+        if found.is_key_transposed:
+            key = graph.call_method("transpose", (key, -1, -2))
+            key.meta["example_value"] = example(found.key).mT
+        if found.sinks:
+            sinks, has_keys = found.sinks
+            if not has_keys:
+                sinks = graph.call_method("unsqueeze", (sinks, -1))
+                sinks.meta["example_value"] = example(found.sinks[0]).unsqueeze(-1)
+            operands.append((sinks, False))
+        arguments = (
+            [found.query, key, found.value],
+            operands,
+            found.mask and found.mask.args[:2],
+            str(found.scores),
+            found.heads,
+            [found.product_dtype, found.product_dtype, found.value_dtype, result.dtype],
+            result.ndim == 4 and exact.strides(result)[1] == exact.of(result.shape[3]),
+        )
+        ours = graph.call_function(_attend, arguments)  # type: ignore[arg-type]
+        if result.ndim == 3:
+            ours.meta["example_value"] = result.unflatten(0, (-1, found.heads))
+            ours = graph.call_method("flatten", (ours, 0, 1))
+    ours.meta.update(last.meta)
+    # Transformers' own fused attention gives None for the weights too.
+    for weights in _returned_weights(found):
+        graph.find_nodes(op="output")[0].replace_input_with(weights, None)  # type: ignore[arg-type]
+    last.replace_all_uses_with(ours)
+    for node in found.nodes:
+        if not node._erased:
+            _erase(node)
+
+
+def rewrite(module: GraphModule, *, keeps_weights: bool) -> bool:
+    """Whether the graph now does without the dense masks of its layouts."""
+    graph = module.graph
+    _detach_sizes(graph)
+    for node in list(graph.nodes):
+        with contextlib.suppress(reading.Unreadable):
+            if not node._erased and _can_replace(found := reading.read(node), keeps_weights=keeps_weights):
+                _replace(found)
+    for node in filter(reading.is_dense_mask, list(graph.nodes)):
+        if not _is_dead(node):
+            return False
+        _erase(node)
+    module.recompile()
+    return True

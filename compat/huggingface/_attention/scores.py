@@ -1,0 +1,173 @@
+"""One description of an attention: what it does between its two products."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Among the arguments of a `ScoreOp`. The others are numbers.
+SCORES = "scores"
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "to": lambda scores: scores,
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "tanh": torch.tanh,
+    "where": torch.where,
+    "masked_fill": torch.masked_fill,
+    "max": lambda scores, least: torch.maximum(scores, scores.new_full((), least)),
+}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Operand(NamedTuple):
+    """One of the op's tensors, which broadcasts to rows by heads by queries by keys."""
+
+    place: int
+
+
+class MaskValues(NamedTuple):
+    """The mask that the op's layout stands for, by its entries."""
+
+    seen: float
+    hidden: float
+    dtype: str
+
+    def to(self, dtype: torch.dtype) -> "MaskValues":
+        seen, hidden = torch.tensor(self[:2], dtype=torch.float64, device="cpu").to(dtype).tolist()
+        return MaskValues(seen, hidden, name_of(dtype))
+
+    def dense(self, sees: Tensor) -> Tensor:
+        if self == SEES:
+            return sees
+        hidden = torch.full_like(sees, self.hidden, dtype=getattr(torch, self.dtype))
+        return hidden.masked_fill_(sees, self.seen)
+
+
+SEES = MaskValues(True, False, "bool")
+
+
+def _is_vanishing(score: Any) -> bool:
+    return isinstance(score, float) and score <= torch.finfo(torch.float16).min
+
+
+class ScoreOp(NamedTuple):
+    function: str
+    arguments: tuple[Any, ...]
+    # Of its result.
+    dtype: str
+
+    @property
+    def hidden_score(self) -> float | None:
+        """What it gives the keys that the layout hides, if it leaves all others alone."""
+        match self.function, *self.arguments:
+            case ("add", "scores", MaskValues(0, score)) | ("add", MaskValues(0, score), "scores"):
+                pass
+            case "masked_fill", "scores", MaskValues(False, True), score:
+                pass
+            case "where", MaskValues(True, False), "scores", score:
+                pass
+            case _:
+                return None
+        return score if _is_vanishing(score) else None
+
+    @property
+    def factor(self) -> float | None:
+        """None unless it only scales the scores that count."""
+        match self.function, *self.arguments:
+            case ("mul", "scores", int() | float() as factor) | ("mul", int() | float() as factor, "scores"):
+                return factor
+            case "div", "scores", int() | float() as divisor:
+                return 1 / divisor
+        return 1 if self.changes_nothing else None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.function == "to" or (self.function == "max" and _is_vanishing(self.arguments[1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    # Of the product of queries and keys.
+    dtype: str
+    ops: tuple[ScoreOp, ...]
+    dropout: float = 0.0
+    # The last operand is then one more score for each query, of a key that has no value.
+    has_sinks: bool = False
+    # Of a call with no layout.
+    is_causal: bool = False
+
+    @classmethod
+    def of_sdpa(cls, dtype: torch.dtype, scale: float, mask: Any, **rest: Any) -> "Scores":
+        """`mask` is an `Operand` or `MaskValues`, with whether it is boolean, or None."""
+        exact = name_of(torch.promote_types(dtype, torch.float32))
+        ops = [ScoreOp("mul", (SCORES, scale), exact)]
+        if mask is not None:
+            entries, is_boolean = mask
+            arguments = (entries, SCORES, -math.inf) if is_boolean else (SCORES, entries)
+            ops.append(ScoreOp("where" if is_boolean else "add", arguments, exact))
+        return cls(exact, tuple(ops), **rest)
+
+    @functools.cached_property
+    def _around_the_mask(self) -> tuple[Sequence[ScoreOp], float | None]:
+        """The ops before the layout's mask, and a hidden key's score. Or all ops, and None."""
+        for place, op in enumerate(self.ops):
+            if op.hidden_score is not None and all(each.changes_nothing for each in self.ops[place + 1 :]):
+                return self.ops[:place], op.hidden_score
+        return self.ops, None
+
+    @property
+    def skips_hidden_keys(self) -> bool:
+        """Whether they get no weight beside a key that is seen. An operand could be a second mask."""
+        before, hidden = self._around_the_mask
+        has_tensors = any(isinstance(each, Operand | MaskValues) for op in before for each in op.arguments)
+        return hidden is not None and not has_tensors
+
+    @property
+    def blind_queries_get_zeros(self) -> bool:
+        """Otherwise a query that sees no key weighs all alike, as left padding does in `"eager"` models."""
+        return self.has_sinks or self._around_the_mask[1] == -math.inf
+
+    @property
+    def scale(self) -> float | None:
+        """None if a fused kernel cannot compute these scores."""
+        factors = [op.factor for op in self._around_the_mask[0]]
+        scale = None if None in factors else math.prod(factors)  # type: ignore[arg-type]
+        return float(scale) if scale and scale > 0 else None
+
+    def changed(self, scores: Tensor, operands: Sequence[Tensor], sees: Tensor) -> Tensor:
+        def value_of(argument: Any) -> Any:
+            if isinstance(argument, Operand):
+                return operands[argument.place]
+            if isinstance(argument, MaskValues):
+                return argument.dense(sees)
+            return scores if argument == SCORES else argument
+
+        for function, arguments, dtype in self.ops:
+            scores = FUNCTIONS[function](*map(value_of, arguments)).to(getattr(torch, dtype))
+        return scores
+
+    def __str__(self) -> str:
+        """An op takes no other objects than tensors, numbers and text."""
+        return json.dumps([getattr(self, field.name) for field in dataclasses.fields(self)])
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Scores":
+        def argument(value: Any) -> Any:
+            if not isinstance(value, list):
+                return value
+            return Operand(*value) if len(value) == 1 else MaskValues(*value)
+
+        dtype, lines, *rest = json.loads(text)
+        ops = (ScoreOp(name, tuple(map(argument, given)), result) for name, given, result in lines)
+        return Scores(dtype, tuple(ops), *rest)

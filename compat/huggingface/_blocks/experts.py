@@ -1,0 +1,183 @@
+"""The op `compat::experts`, which runs a layer's experts on a chunk of the router's choices at a time.
+
+A *choice* is a token with one of its experts. They are sorted by expert, so a chunk reads few weights, and
+an expert's gradient is a sum of few terms. The layer's own code runs, with whichever kernels it has.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compat.huggingface import _transformers
+from compat.huggingface._inside_ops import as_outside_an_op, key_of, module_of
+
+_LEAST_BYTES = {"cpu": 2**22}
+_LEAST_BYTES_ON_A_GPU = 2**29
+# Of each matmul's operand and result, as far as eager code holds them at once in its backward.
+_COPIES = 2.5
+
+
+def _with_parameters(module: Any, tensors: Iterator[Tensor]) -> Any:
+    twin = object.__new__(type(module))
+    own = {name: None if each is None else next(tensors) for name, each in module._parameters.items()}
+    parts = {name: each and _with_parameters(each, tensors) for name, each in module._modules.items()}
+    vars(twin).update(vars(module), _parameters=own, _modules=parts)
+    vars(twin).pop("forward", None)
+    return twin
+
+
+def _run(key: Tensor, parameters: Sequence[Tensor], autocast: torch.dtype | None, *inputs: Tensor) -> Tensor:
+    layer = _with_parameters(module_of(key), iter(parameters))
+    with torch.autocast(inputs[0].device.type, autocast, autocast is not None, cache_enabled=False):
+        return layer.forward(*inputs)
+
+
+def _chunks(index: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The places of some choices, their tokens, and their experts."""
+    experts, places = index.flatten().sort(stable=True)
+    count = -(-len(places) // size)
+    for place, expert in zip(places.chunk(count), experts.chunk(count), strict=True):
+        yield place, place // index.shape[1], expert[:, None]
+
+
+def _new_total(hidden: Tensor) -> Tensor:
+    return hidden.new_zeros(hidden.shape, dtype=torch.promote_types(hidden.dtype, torch.float32))
+
+
+@torch.library.custom_op("compat::experts", mutates_args=())
+def _experts(
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    parameters: list[Tensor],
+    key: Tensor,
+    autocast: torch.dtype | None,
+    choices_at_once: int,
+    bytes_per_choice: int,
+) -> Tensor:
+    total, weights = _new_total(hidden), weights.reshape(-1, 1)
+    for places, tokens, experts in _chunks(index, choices_at_once):
+        terms = _run(key, parameters, autocast, hidden[tokens], experts, weights[places])
+        total.index_add_(0, tokens, terms.to(total.dtype))
+        del terms
+    return total.to(hidden.dtype)
+
+
+@torch.library.custom_op("compat::experts_backward", mutates_args=())
+def _experts_backward(
+    gradient: Tensor,
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    parameters: list[Tensor],
+    key: Tensor,
+    autocast: torch.dtype | None,
+    choices_at_once: int,
+    bytes_per_choice: int,
+    are_trained: list[bool],
+) -> list[Tensor]:
+    """For the hidden states, the router's weights, and the parameters that are trained."""
+    total, of_weights = _new_total(hidden), weights.new_empty(weights.shape)
+    with as_outside_an_op(hidden.device):
+        leaves = [
+            each.detach().requires_grad_(flag) for each, flag in zip(parameters, are_trained, strict=True)
+        ]
+        for places, tokens, experts in _chunks(index, choices_at_once):
+            rows, shares = hidden[tokens].requires_grad_(), weights.reshape(-1, 1)[places].requires_grad_()
+            with torch.enable_grad():
+                terms = _run(key, leaves, autocast, rows, experts, shares)
+            terms.backward(gradient[tokens].to(terms.dtype))
+            assert rows.grad is not None
+            assert shares.grad is not None
+            total.index_add_(0, tokens, rows.grad.to(total.dtype))
+            of_weights.view(-1, 1)[places] = shares.grad
+            del rows, terms
+    trained = (each for each in leaves if each.requires_grad)
+    of_parameters = [
+        each.new_zeros(each.shape) if each.grad is None else each.grad.contiguous() for each in trained
+    ]
+    return [total.to(hidden.dtype), of_weights, *of_parameters]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    hidden, index, weights, parameters, key, *ctx.settings = inputs
+    ctx.are_trained = [each.requires_grad for each in parameters]
+    ctx.save_for_backward(hidden, index, weights, *parameters, key)
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    hidden, index, weights, *parameters, key = ctx.saved_tensors
+    arguments = hidden, index, weights, parameters, key, *ctx.settings, ctx.are_trained
+    of_hidden, of_weights, *others = _experts_backward(gradient, *arguments)
+    return (
+        of_hidden,
+        None,
+        of_weights,
+        [others.pop(0) if each else None for each in ctx.are_trained],
+        *[None] * 4,
+    )
+
+
+def _empty_gradients(
+    _: Tensor, hidden: Tensor, __: Tensor, weights: Tensor, parameters: Any, *rest: Any
+) -> Any:
+    trained = (each for each, is_trained in zip(parameters, rest[-1], strict=True) if is_trained)
+    return [each.new_empty(each.shape) for each in (hidden, weights, *trained)]
+
+
+_experts.register_fake(lambda hidden, *_: hidden.new_empty(hidden.shape))
+_experts.register_autograd(_differentiate, setup_context=_save)
+_experts_backward.register_fake(_empty_gradients)
+
+
+def _slots(module: nn.Module) -> Iterator[Tensor]:
+    """In the order of `_with_parameters`."""
+    yield from (each for each in module._parameters.values() if each is not None)
+    for part in filter(None, module._modules.values()):
+        yield from _slots(part)
+
+
+def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Dynamo traces this in place of the layer's own."""
+    parameters, device = list(self.compat_parameters), hidden_states.device.type
+    for place, wrapper, adapter in self.compat_adapters:
+        parameters[place] = parameters[place] + wrapper.get_delta_weight(adapter)
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+    settings = self.compat_key, autocast, *self.compat_sizes
+    return torch.ops.compat.experts(rows, top_k_index, top_k_weights, parameters, *settings).view_as(
+        hidden_states
+    )
+
+
+def stand_in(module: nn.Module, stream: Tensor, chunk_tokens: Any) -> _transformers.StandIn | None:
+    """None for all but a layer of experts. None too if it can be traced, and one chunk holds this batch."""
+    if chunk_tokens is None or not (found := _transformers.experts_in(module, stream.device)):
+        return None
+    parameters = list(_slots(found.layer))
+    if not all(type(each) in (Tensor, nn.Parameter) for each in parameters):
+        return None
+    matrices = [each for each in parameters if each.ndim == 3]
+    bytes_per_choice = (
+        int(_COPIES * sum(sum(each.shape[1:]) * max(each.itemsize, 2) for each in matrices)) or 1
+    )
+    if chunk_tokens == "auto":
+        # Each chunk's backward writes a whole gradient of the weights, which small chunks would not repay.
+        trained = sum(each.nbytes for each in matrices if each.requires_grad or found.adapters)
+        size = (
+            max(_LEAST_BYTES.get(stream.device.type, _LEAST_BYTES_ON_A_GPU), trained) // bytes_per_choice + 1
+        )
+    else:
+        size = chunk_tokens * found.experts_per_token
+    if found.can_be_traced and stream.shape[:-1].numel() * found.experts_per_token <= size:
+        return None
+    places = {id(each): place for place, each in enumerate(parameters)}
+    attributes = {
+        "compat_parameters": parameters,
+        "compat_adapters": [(places[id(weight)], *rest) for weight, *rest in found.adapters],
+        "compat_key": key_of(found.layer),
+        "compat_sizes": (size, bytes_per_choice),
+    }
+    return _transformers.StandIn({"forward": _forward}, attributes)
