@@ -100,6 +100,9 @@ def caplog(caplog):
     caplog.handler.removeFilter(ours)
 
 
+OWN_PATCHES = set(registry.patches)
+
+
 @pytest.fixture(autouse=True)
 def stock_torch():
     torch.manual_seed(0)
@@ -107,5 +110,8 @@ def stock_torch():
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
     compat.revert_all()
-    for name in ("huggingface_masks", "huggingface_zero3"):  # `compat.huggingface.compile` registers them
+    # `compat.huggingface.compile` registers these.
+    for name in [
+        name for name in registry.patches if name.startswith("huggingface_") and name not in OWN_PATCHES
+    ]:
         registry.patches.pop(name, None)

@@ -11,6 +11,7 @@ from compat.huggingface._attention import documents
 from compat.huggingface._blocks.stack import Stack
 from compat.huggingface._deferred import Deferred
 from compat.huggingface._forwards import Args, Forward, Kwargs, is_training
+from compat.huggingface._head import per_token
 from compat.huggingface._head.head import Head
 from compat.huggingface._notes import Notes
 from compat.huggingface._recurrent.documents import ARGUMENT, Sequences
@@ -45,6 +46,25 @@ class Calls:
         self._find_blocks_again()
         return self.structure.parts()
 
+    @property
+    def is_training_with_a_saving(self) -> bool:
+        """For a loss that other code computes just after the decoder's call, with gradients or without."""
+        if not torch.is_grad_enabled():
+            return self.structure.model.training and self._settings.min_sequence == 1
+        return self.structure.model.training and self.latest is not None and self.latest.saves_memory
+
+    def would_chunk_the_head(self, inputs: Any) -> bool:
+        """If a training step on these inputs had a label for each token."""
+        model = self.structure.model
+        call = Arguments(model, self._names[model], (), inputs)
+        if call.tokens is None or getattr(call["labels"], "shape", None) != call.tokens.shape[:2]:
+            return False
+        is_plain = (
+            call["logits_to_keep"] is None and call["return_dict"] is not False and model.config.return_dict
+        )
+        is_long = not call.is_shorter_than(self._settings.min_sequence)
+        return model.training and is_plain and is_long and not self.head.why_not(has_loss=True)
+
     def _find_blocks_again(self) -> None:
         """The user may have added layers or taken some out, as PEFT's `layer_replication` does."""
         if (lists := _structure.lists_in(self.structure.decoder)) == self._lists:
@@ -62,7 +82,7 @@ class Calls:
     def _applies_to(self, names: list[str]) -> Any:
         def applies(module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
             """Dynamo traces this when the user compiles the model for evaluation."""
-            if is_training(module) or _step.current() is not None:
+            if is_training(module) or _step.current() is not None or per_token.is_requested(module):
                 return True
             place = names.index("position_ids") if "position_ids" in names else len(args)
             positions = args[place] if place < len(args) else kwargs.get("position_ids")
@@ -117,13 +137,15 @@ class Calls:
             step.documents = self._find_documents(call)
         if step.saves_memory:
             call.drop_unasked_cache()
-            if module is self.structure.model:
-                self.head.open(step, forward.original(), call["labels"] is not None)
+        if module is self.structure.model:
+            step.request = per_token.take_request(module)
+        if has_head := module is self.structure.model and (step.saves_memory or step.request is not None):
+            self.head.open(step, forward.original(), call["labels"] is not None)
         if module is self.structure.decoder:
             self._open_decoder(step, call)
         with _step.running(step):
             output = forward.original()(*call.args, **call.kwargs)
-        if module is self.structure.model and step.saves_memory:
+        if has_head:
             output = self.head.close(step, output)
         if is_outermost:
             self._close(step, module)

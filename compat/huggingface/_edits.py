@@ -1,33 +1,25 @@
-"""Our edits to transformers and DeepSpeed. Each passes on every call that is not for a model of ours."""
+"""Our edits to transformers, TRL and DeepSpeed. Each passes on every call that is not for a model of ours."""
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from compat._engine import registry
 from compat._engine.declaration import Patch, Probe, Wrap
-from compat.huggingface import _step, _transformers
+from compat.huggingface import _marks, _step, _structure, _transformers
 from compat.huggingface._attention import masks
 from compat.huggingface._attention.layout import causal_ranges, lay_out
 from compat.huggingface._attention.scores import SEES
+from compat.huggingface._calls import Calls
 from compat.huggingface._compiled import Call, Compiled, is_tracing_ours
+from compat.huggingface._head import trainers
+from compat.huggingface._settings import Settings
 from compat.long_context._options import Options
-
-# On a decoder. It gives the modules that are planned as a whole.
-MARK = "_is_compiled_by_compat"
-
-
-class Mark:
-    def __init__(self, parts: Callable[[], list[nn.Module]]) -> None:
-        self.parts = parts
-
-    def __reduce__(self) -> Any:
-        """A copy of the model is not compiled."""
-        return bool, ()
 
 
 def _mask_function(original: Callable[..., Any], self: Any, key: str) -> Any:
@@ -46,8 +38,7 @@ def _linear(
 
 def _set_hooks(original: Callable[..., None], self: Any) -> None:
     """ZeRO-3 gathers the weights of a leaf at once, so that none of its hooks lies inside a graph."""
-    marks = (vars(module).get(MARK) for module in self.module.modules())
-    parts = [part for mark in marks if isinstance(mark, Mark) for part in mark.parts()]
+    parts = [part for calls in _marks.calls_in(self.module) for part in calls.parts()]
     leaves = [part for part in parts if any(part.children()) and not hasattr(part, "_z3_leaf")]
     for leaf in leaves:
         vars(leaf)["_z3_leaf"] = True
@@ -81,6 +72,19 @@ def _probe_zero3() -> list[list[float]]:
     return compiled(Call(), linear, torch.ones(1, 2, requires_grad=True)).tolist()
 
 
+def _probe_trl() -> str:
+    """Whose code computes the log-probabilities."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+    vars(model.model)[_marks.MARK] = _marks.Mark(
+        Calls(_structure.find(model), Settings(1, "auto", None, None, False, False, {"backend": "aot_eager"}))
+    )
+    hidden = model.model(input_ids=(ids := torch.zeros(1, 2, dtype=torch.long))).last_hidden_state[0]
+    settings = (1.0, 8, None, 1.0, ("log_probs",), None, None)
+    results = _transformers.trl_head().apply(hidden, model.lm_head.weight, None, ids[0], *settings)
+    return type(results[0].grad_fn).__name__
+
+
 PATCHES = (
     Patch(
         name="huggingface_masks",
@@ -105,6 +109,23 @@ PATCHES = (
         ),
         probe=Probe(_probe_zero3, [[2.0]]),
     ),
+    Patch(
+        name="huggingface_trl",
+        summary="TRL's head sets the peak of a model that compat.huggingface has compiled",
+        range=">=2.6",
+        edits=(Wrap(f"{_transformers.TRL_HEAD}.apply", trainers.log_probabilities),),
+        probe=Probe(_probe_trl, "_OverSlabsBackward"),
+    ),
+    Patch(
+        name="huggingface_label_smoothing",
+        summary="Label smoothing needs the full logits of a model that compat.huggingface has compiled",
+        range=">=2.6",
+        edits=(
+            Wrap(_transformers.COMPUTE_LOSS, trainers.compute_loss),
+            Wrap(_transformers.LABEL_SMOOTHER, trainers.smoothed_loss),
+        ),
+        probe=Probe(trainers.probe_label_smoothing, 3.5),
+    ),
 )
 
 
@@ -112,5 +133,5 @@ def apply() -> None:
     """They stay on, since a backward may still need them after `remove()`."""
     # `apply_all(strict=True)` imports what any registered patch edits.
     for patch in PATCHES:
-        if importlib.util.find_spec(patch.edits[0].module.partition(".")[0]):
+        if _transformers.is_installed(patch.edits[0].module):
             registry.apply(registry.register(patch).name)

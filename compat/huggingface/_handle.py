@@ -1,9 +1,14 @@
 """The entry point, and the handle that it returns."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from compat.huggingface import _edits, _report, _structure, _transformers
+from torch import Tensor, nn
+
+from compat.huggingface import _edits, _marks, _report, _structure, _transformers
 from compat.huggingface._calls import Calls
+from compat.huggingface._head import per_token
+from compat.huggingface._head.logits import PerToken
 from compat.huggingface._notes import log
 from compat.huggingface._report import Report
 from compat.huggingface._settings import Settings
@@ -21,8 +26,8 @@ class Handle:
 
     def __init__(self, structure: _structure.Structure, settings: Settings) -> None:
         self._calls = Calls(structure, settings)
-        self._mark = _edits.Mark(self._calls.parts)
-        vars(structure.decoder)[_edits.MARK] = self._mark
+        self._mark = _marks.Mark(self._calls)
+        vars(structure.decoder)[_marks.MARK] = self._mark
 
     def report(self) -> Report:
         """Of the latest training step. Printing the handle shows the same."""
@@ -31,8 +36,8 @@ class Handle:
     def remove(self) -> None:
         """Return the model to its own code. A second call does nothing."""
         attributes = vars(self._calls.structure.decoder)
-        if attributes.get(_edits.MARK) is self._mark:
-            del attributes[_edits.MARK]
+        if attributes.get(_marks.MARK) is self._mark:
+            del attributes[_marks.MARK]
             self._calls.remove()
 
     def __str__(self) -> str:
@@ -40,7 +45,23 @@ class Handle:
 
 
 def is_compiled(model: Any) -> bool:
-    return any(vars(module).get(_edits.MARK) for module in model.modules())
+    return any(_marks.calls_in(model))
+
+
+def map_logits(function: Callable[..., Any], model: Any, inputs: Mapping[str, Any], *tensors: Tensor) -> Any:
+    """Call `model(**inputs)`, and `function` on a chunk of its logits at a time. Returns the model's output.
+
+    `function` gets logits of tokens by words, and the same tokens of each of `tensors`, whose shapes start
+    with the batch's rows and length. It must treat each token alone, and return one tensor or a tuple
+    that have a row for each. The output's `loss` holds these for the whole batch.
+    """
+    found = list(_marks.calls_in(model)) if isinstance(model, nn.Module) else []
+    if len(found) != 1:
+        raise ValueError("map_logits needs one model that has been given to compat.huggingface.compile")
+    if inputs.get("labels") is not None:
+        raise ValueError("map_logits takes the place of the model's loss: leave labels out of the inputs")
+    with per_token.requesting(found[0].structure.model, PerToken(function, tensors)):
+        return model(**inputs)
 
 
 def compile(

@@ -80,7 +80,7 @@ def _head(calls: Calls, step: Step) -> Part:
         return Part(
             HEAD, 1, cost is not None, calls.head.graphs, plans=(cost.plan,) if cost else (), notes=notes
         )
-    return Part(HEAD, notes=notes or ("left to other code, such as the loss of TRL or of Liger",))
+    return Part(HEAD, notes=notes or ("left to other code, such as the loss of Liger",))
 
 
 def _parts(calls: Calls, step: Step) -> Iterator[Part]:

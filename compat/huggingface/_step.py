@@ -33,6 +33,8 @@ class Step:
     has_other_inputs: bool = False
     # Those of attention.
     wants_weights: bool = False
+    # What the caller wants of the logits, in place of the model's own loss.
+    request: Any = None
     # The layer whose logits are deferred, and what it is expected to need beside a block's input.
     head: torch.nn.Module | None = None
     head_costs_for: Callable[[torch.Tensor], HeadCosts] | None = None

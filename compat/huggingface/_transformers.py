@@ -7,6 +7,8 @@ what the user loses.
 import contextlib
 import copy
 import importlib
+import importlib.machinery
+import importlib.util
 import inspect
 import sys
 import types
@@ -19,6 +21,9 @@ from transformers import Cache
 
 SDPA_FUNCTION = "transformers.integrations.sdpa_attention:sdpa_attention_forward"
 MASK_LOOKUP = "transformers.masking_utils:AttentionMaskInterface.__getitem__"
+COMPUTE_LOSS = "transformers.trainer:Trainer.compute_loss"
+LABEL_SMOOTHER = "transformers.trainer_pt_utils:LabelSmoother.__call__"
+TRL_HEAD = "trl.kernels.chunked_logprob:ChunkedLogProbFunction"
 CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
 # What a mask function is given, as far as we read it.
 MASK_ARGUMENTS = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "device"}
@@ -53,6 +58,16 @@ _growing_layers = {
 _constants = sdpa_attention.__code__.co_consts if sdpa_attention else ()
 _read_names = [name for name in _constants if isinstance(name, str) and name.isidentifier()]
 ATTENTION_EXTRAS = ("softcap", "position_bias", "s_aux", *_read_names)
+
+
+def is_installed(module: str) -> bool:
+    """It imports nothing."""
+    package, *names = module.split(".")
+    found = importlib.util.find_spec(package)
+    for name in names:
+        folders = found and found.submodule_search_locations
+        found = importlib.machinery.PathFinder.find_spec(name, folders) if folders else None
+    return found is not None
 
 
 def missing() -> list[str]:
@@ -336,6 +351,53 @@ def parametrized_in_passing(modules: Iterable[Any]) -> Iterator[Any]:
     for module in modules:
         if _is_pefts(module, "ParamWrapper"):
             yield module.get_base_layer()._parameters.get(module.parameter_name)
+
+
+class TrlHeadCall(NamedTuple):
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    targets: torch.Tensor
+    temperature: float
+    chunk_size: int
+    final_logit_softcapping: float | None
+    logit_scale: float
+    outputs: Sequence[str]
+    support_ids: torch.Tensor | None
+    score_ids: torch.Tensor | None
+
+
+def trl_head_call(function: Any, args: Sequence[Any], results: Sequence[str]) -> TrlHeadCall | None:
+    """None unless TRL's function is as we know it, with `results` as its first ones."""
+    names = tuple(inspect.signature(function.forward).parameters)[1:]
+    optional = getattr(sys.modules[function.__module__], "OPTIONAL_OUTPUTS", ())
+    is_known = names == TrlHeadCall._fields and tuple(optional) == tuple(results[1:]) and trl_gathering()
+    return TrlHeadCall(*args) if is_known and len(args) == len(names) else None
+
+
+def trl_head() -> Any:
+    return _find(TRL_HEAD)
+
+
+def label_smoother(epsilon: float) -> Any:
+    return _find(LABEL_SMOOTHER.removesuffix(".__call__"))(epsilon)
+
+
+def trl_gathering() -> Any:
+    """A context in which ZeRO-3 has gathered the given weights."""
+    return _find("trl.trainer.utils:maybe_gather_lm_head_ctx")
+
+
+def smooths_labels(trainer: Any) -> bool:
+    """With transformers' own code, which reads nothing of the output but its logits."""
+    splits = (
+        getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1
+    )
+    return (
+        type(trainer.label_smoother) is type(label_smoother(0))
+        and trainer.compute_loss_func is None
+        and not splits
+    )
 
 
 def vocabulary_of(head: nn.Module) -> int | None:

@@ -1,5 +1,6 @@
 """Hooks, replaced functions, threads and the Hub's kernels see what they saw without us."""
 
+import importlib
 import inspect
 import re
 import threading
@@ -314,14 +315,19 @@ def test_a_mask_of_another_width(width):
 
 def test_our_edits_show_in_the_status_and_their_probes_fail_without_them():
     pytest.importorskip("deepspeed")
+    pytest.importorskip("trl")
     compiled(tiny("llama", layers=1))
-    for name in ("huggingface_masks", "huggingface_zero3"):
+    for name in [f"huggingface_{each}" for each in ("masks", "trl", "label_smoothing", "zero3")]:
+        importlib.import_module(compat._engine.registry.lookup(name).edits[0].module)
         probe = compat._engine.registry.lookup(name).probe
         assert (compat.status()[name].state, probe.run()) == ("applied", probe.want)
         compat.revert(name)
         torch.compiler.reset()
-        with pytest.raises(Exception, match=r"Layout|cannot be compiled"):
-            probe.run()
+        if name == "huggingface_zero3":
+            with pytest.raises(Exception, match="cannot be compiled"):
+                probe.run()
+        else:
+            assert probe.run() != probe.want
 
 
 @torch.library.custom_op("tests::silu", mutates_args=())

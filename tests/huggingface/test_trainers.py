@@ -15,6 +15,7 @@ import compat.huggingface
 from compat.patches.data_parallel._fsdp_probe import let_fsdp_run_on_cpu
 
 STEPS = 3
+TRL_JOBS = [kind + adapters for kind in ("SFT", "DPO", "GRPO") for adapters in ("", "+LoRA")]
 _ZERO = {
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -49,6 +50,10 @@ def rows():
     return [torch.randint(3, VOCABULARY, (200 + 13 * n,), generator=generator).tolist() for n in range(24)]
 
 
+def reward(completion_ids, **_):
+    return [sum(each) / 1000 for each in completion_ids]
+
+
 def build_trainer(kind, model, settings):
     if kind == "Trainer":
         collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
@@ -56,16 +61,29 @@ def build_trainer(kind, model, settings):
         return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, dataset)
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     settings = {"bf16": False} | settings  # TRL's default, but the losses are compared closely
+    adapters = {}
+    if kind.endswith("+LoRA"):
+        kind = kind.removesuffix("+LoRA")
+        adapters = {"peft_config": pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM")}
+    if kind == "GRPO":
+        dataset = datasets.Dataset.from_dict({"prompt": [" ".join(map(str, row)) for row in rows()]})
+        config = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=20)
+        return trl.GRPOTrainer(model, reward, config, dataset, processing_class=tokenizer(), **adapters)
     if kind == "SFT":
         dataset = datasets.Dataset.from_dict({"input_ids": rows()})
         return trl.SFTTrainer(
-            model, trl.SFTConfig(**settings), train_dataset=dataset, processing_class=tokenizer()
+            model, trl.SFTConfig(**settings), train_dataset=dataset, processing_class=tokenizer(), **adapters
         )
     parts = {"prompt": slice(50), "chosen": slice(50, None), "rejected": slice(90, None)}
     texts = {name: [" " + " ".join(map(str, row[part])) for row in rows()] for name, part in parts.items()}
-    dataset, reference = datasets.Dataset.from_dict(texts), tiny("llama", layers=3)
+    dataset, reference = datasets.Dataset.from_dict(texts), None if adapters else tiny("llama", layers=3)
     return trl.DPOTrainer(
-        model, reference, trl.DPOConfig(**settings), train_dataset=dataset, processing_class=tokenizer()
+        model,
+        reference,
+        trl.DPOConfig(**settings),
+        train_dataset=dataset,
+        processing_class=tokenizer(),
+        **adapters,
     )
 
 
@@ -97,20 +115,20 @@ def train(kind, is_compiled, resume=None, words=VOCABULARY, **settings):
         if "deepspeed" in settings and handle:
             handle.remove()
             assert trainer.model_wrapped(input_ids=torch.tensor([[3, 4]])).logits.isfinite().all()
-    logged = [
-        entry[key] for entry in trainer.state.log_history for key in ("loss", "grad_norm") if key in entry
-    ]
+    steps = (entry for entry in trainer.state.log_history if "grad_norm" in entry)
+    logged = [value for entry in steps for key, value in entry.items() if "time" not in key]
     return logged, max(peaks), str(handle), type(trainer.model_wrapped).__name__
 
 
 def assert_as_good(ours, stock, tolerance=1e-4):
     (logged, peak, report, _), (expected, stock_peak, _, _) = ours, stock
-    assert len(logged) == 2 * STEPS
+    assert len(logged) >= 2 * STEPS
     assert all(map(math.isfinite, logged))
-    assert logged == pytest.approx(expected, rel=tolerance)
+    assert logged == pytest.approx(expected, rel=tolerance, abs=tolerance)
     assert "3 x LlamaDecoderLayer:\n  compiled" in report
     assert "as before" not in report, report
     assert "dense" not in report
+    assert "no full logits" in report or "in slabs" in report
     assert peak <= stock_peak
 
 
@@ -119,7 +137,7 @@ def assert_as_good(ours, stock, tolerance=1e-4):
     [
         pytest.param("Trainer", {"gradient_accumulation_steps": 2}, marks=pytest.mark.slow),
         ("SFT", {}),
-        pytest.param("DPO", {}, marks=pytest.mark.slow),
+        *(pytest.param(kind, {}, marks=pytest.mark.slow) for kind in TRL_JOBS[1:]),
         pytest.param("SFT", {"bf16": True}, marks=pytest.mark.slow),
         pytest.param("SFT", {"padding_free": True, "max_length": None}, marks=pytest.mark.slow),
         pytest.param(
@@ -138,13 +156,18 @@ def test_a_trainer_in_bf16_computes_no_logits():
     assert peak < 2 * len(rows()[0]) * 20_000 * 4
 
 
-@pytest.mark.slow
-def test_label_smoothing_gets_the_logits():
-    (logged, _, report, _), (expected, *_) = (
-        train("Trainer", each, label_smoothing_factor=0.1) for each in (True, False)
-    )
-    assert logged == pytest.approx(expected, rel=1e-4)
-    assert "the call has no labels" in report
+@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_label_smoothing_needs_no_full_logits(bf16):
+    settings = {
+        "words": 20_000,
+        "label_smoothing_factor": 0.1,
+        "gradient_accumulation_steps": 2,
+        "bf16": bf16,
+    }
+    ours, stock = (train("Trainer", each, **settings) for each in (True, False))
+    assert_as_good(ours, stock, 2e-2 if bf16 else 1e-4)
+    assert "no full logits" in ours[2]
+    assert ours[1] < 0.25 * stock[1]
 
 
 @pytest.mark.slow
@@ -197,4 +220,11 @@ def on_a_rank(kind, parallelism):
 def test_two_ranks(kind, parallelism, wrapper):
     for ours, stock in run_ranks(on_a_rank, kind, parallelism):
         assert ours[-1] == wrapper
+        assert_as_good(ours, stock)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", TRL_JOBS[1:])
+def test_trl_on_two_ranks(kind):
+    for ours, stock in run_ranks(on_a_rank, kind, "ddp"):
         assert_as_good(ours, stock)

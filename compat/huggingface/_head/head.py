@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from compat.huggingface import _foreign, _step, _transformers
-from compat.huggingface._blocks import floor
 from compat.huggingface._compiled import Call, Compiled, Cost, Refused, refuse_to_run_eagerly
 from compat.huggingface._deferred import replaced
 from compat.huggingface._forwards import Args, Forward, Kwargs, unbound
-from compat.huggingface._head import cross_entropy, slabs
-from compat.huggingface._head.logits import Change, Logits, changed, product_dtype
+from compat.huggingface._head import cross_entropy, per_token, slabs
+from compat.huggingface._head.logits import Change, Logits, Loss, PerToken, changed, product_dtype
 from compat.huggingface._head.on_demand import Recipe, on_demand
 from compat.huggingface._plan import HeadCosts, Obstacle
 from compat.huggingface._settings import Settings
@@ -25,25 +24,14 @@ from compat.long_context._chunk.sizing import least_entries
 NAME = "the head and its loss"
 # Eager code holds at least the logits, their log-softmax and its gradient, two of them in fp32.
 _EAGER_BYTES_PER_LOGIT = 10
-# Each chunk of a head that has no graph repeats the work on its weights, such as DoRA's norm.
-_MOST_EAGER_CHUNKS = 16
 
 
 def _loss(
-    head: Callable[..., Tensor],
-    layer: Any,
-    hidden: Tensor,
-    changes: Sequence[Change],
-    rest: Any,
-    is_written_out: bool,
-) -> Tensor:
+    head: Callable[..., Tensor], layer: Any, hidden: Tensor, changes: Sequence[Change], *loss: Any
+) -> Any:
     refuse_to_run_eagerly()
-    logits, (args, kwargs) = changed(head(*layer, hidden), changes), rest
-    return (
-        cross_entropy.of_each_row(logits, *args)
-        if is_written_out
-        else F.cross_entropy(logits, *args, **kwargs)
-    )
+    function, args, kwargs = loss
+    return function(changed(head(*layer, hidden), changes), *args, **kwargs)
 
 
 def _holds_logits(logits: Logits, hidden: Tensor, cost: Cost) -> Obstacle | None:
@@ -51,16 +39,9 @@ def _holds_logits(logits: Logits, hidden: Tensor, cost: Cost) -> Obstacle | None
     return Obstacle("its graph would hold the full logits") if cost.plan.chunk_tokens and is_whole else None
 
 
-def _in_checkpoints(layer: nn.Module, forward: Any, hidden: Tensor, logits: Logits, target: Tensor) -> Tensor:
-    """The loss of each token, for a head that cannot be compiled."""
-    rows, words, changes = hidden.flatten(0, -2), logits.shape[1], slabs.elementwise(logits.changes)
-    size = max(least_entries(rows.device.type, words) // words, -(-len(rows) // _MOST_EAGER_CHUNKS))
-
-    def of_a_chunk(rows: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy.of_each_row(changed(forward(rows), changes), target)
-
-    chunks = zip(rows.split(size), target.split(size), strict=True)
-    return torch.cat([floor.run(layer, of_a_chunk, (chunk, {}), chunk[0], None).result for chunk in chunks])
+def _code_of(loss: Loss) -> Any:
+    """A function that cannot be compiled says nothing of another."""
+    return getattr(loss.function, "__code__", type(loss.function)) if isinstance(loss, PerToken) else None
 
 
 def _minds_a_loss(hook: Any) -> bool:
@@ -79,25 +60,25 @@ class Head:
         self._model, self._decoder, self._settings = model, decoder, settings
         options = settings.for_the_head()
         self._compiled = Compiled(_loss, "head", options, settings.for_torch)
-        self._slab_kernels = [
+        self.slab_kernels = [
             Compiled(each, each.__name__, options, settings.for_torch) for each in slabs.KERNELS
         ]
         self.cost: Cost | None = None
-        self._refusal = ""
+        self._refusals: dict[Any, str] = {}
         # Whether the latest step did without the full logits. None before the first.
         self.is_spared: bool | None = None
         self._forward: Forward | None = None
 
     @property
     def graphs(self) -> int:
-        return sum(each.graphs for each in (self._compiled, *self._slab_kernels))
+        return sum(each.graphs for each in (self._compiled, *self.slab_kernels))
 
     def _wrap(self, layer: Any) -> None:
         """PEFT and `resize_token_embeddings` replace the layer."""
         if self._forward and self._forward.module is layer:
             return
         self.remove()
-        self._forward, self._refusal = Forward(layer, self._run_between_hooks, self._is_between_hooks), ""
+        self._forward, self._refusals = Forward(layer, self._run_between_hooks, self._is_between_hooks), {}
         # This takes the place of the layer's hooks too. They run when the loss is taken.
         self._call = layer._compiled_call_impl = functools.partial(self._call_layer, layer)
 
@@ -119,12 +100,15 @@ class Head:
             self._forward.remove()
         self._forward = None
 
-    def _why_not(self, layer: Any, has_labels: bool) -> str:
+    def why_not(self, *, has_loss: bool) -> str:
+        """Empty if the logits can be deferred."""
+        if (layer := self._model.get_output_embeddings()) is None:
+            return "the model has no head for words"
         if self._settings.keep_logits:
             return "keep_logits=True"
         if torch._C._are_functorch_transforms_active():
             return "it runs under torch.func"
-        if not has_labels:
+        if not has_loss:
             return "the call has no labels"
         is_compiled = layer._compiled_call_impl not in (None, self._forward and self._call)
         if _transformers.vocabulary_of(layer) is None or is_compiled:
@@ -143,7 +127,7 @@ class Head:
         """Before the model's `forward`."""
         if (layer := self._model.get_output_embeddings()) is None:
             return
-        if reason := self._why_not(layer, has_labels):
+        if reason := self.why_not(has_loss=has_labels or step.request is not None):
             step.notes.add(NAME, f"runs as before: {reason}")
             return
         step.head = layer
@@ -175,25 +159,28 @@ class Head:
 
     def close(self, step: Step, output: Any) -> Any:
         """The model's output, with logits on demand in place of the deferred ones."""
+        if step.request is not None:
+            per_token.answer(step.request, output)
         if isinstance(output, ModelOutput):
             for name, value in list(output.items()):
                 output[name] = replaced(Logits, Logits.for_the_caller, value)
         else:
             output = replaced(Logits, Logits.for_the_caller, output)
-        if step.head is not None:
+        if step.head is not None and step.saves_memory:
             self.is_spared = step.has_spared_logits and self.cost is not None
             step.head_costs_for = functools.partial(self._costs, step.head)
         return output
 
     def _call_layer(self, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
         step = _step.current(self._decoder)
-        if step is None or step.head is not layer or len(args) != 1 or kwargs or not torch.is_grad_enabled():
+        is_ours = step and step.head is layer and (torch.is_grad_enabled() or step.request is not None)
+        if not step or not is_ours or len(args) != 1 or kwargs:
             return layer._call_impl(*args, **kwargs)
         return self._defer(step, layer, *args)
 
     def _defer(self, step: Step, layer: Any, hidden: Tensor) -> Tensor:
         device = _transformers.execution_device(layer) or hidden.device
-        mode = _, is_autocast, autocast_dtype = _mode(device.type)
+        mode = has_gradient, is_autocast, autocast_dtype = _mode(device.type)
         taken: list[tuple[Recipe, Tensor]] = []
 
         def when_read() -> None:
@@ -203,20 +190,23 @@ class Head:
         def whole() -> Tensor:
             step.head, step.has_spared_logits, self.is_spared = None, False, False
             step.notes.add(NAME, "full logits, as the model does more with them than a cross-entropy")
-            with torch.enable_grad(), torch.autocast(device.type, autocast_dtype, is_autocast):
+            with (
+                torch.set_grad_enabled(has_gradient),
+                torch.autocast(device.type, autocast_dtype, is_autocast),
+            ):
                 return layer._call_impl(hidden)
 
-        def between_hooks(logits: Logits, args: Any, kwargs: Any, forward: Any, hidden: Tensor) -> Tensor:
+        def between_hooks(logits: Logits, asked: Loss, forward: Any, hidden: Tensor) -> Any:
             # FSDP2 may leave the weights whole until the backward, and the recipe sees whether it has.
             hooks = filter(_foreign.is_for_sharding, _foreign.hooks_on(layer))
             is_sharded = not all("fsdp" in _foreign.owner_of(hook) for hook in hooks)
             taken[:] = [(Recipe(layer, forward, hidden, is_sharded=is_sharded), hidden)]
-            return self._run_loss(step, layer, forward, logits, args, kwargs, hidden)
+            return self._run_loss(step, layer, forward, logits, asked, hidden)
 
-        def loss(logits: Logits, args: Any, kwargs: Any) -> Any:
+        def loss(logits: Logits, asked: Loss) -> Any:
             if _mode(device.type) != mode:
                 return NotImplemented
-            step.between_hooks = functools.partial(between_hooks, logits, args, kwargs)
+            step.between_hooks = functools.partial(between_hooks, logits, asked)
             try:
                 with _step.running(step):
                     return layer._call_impl(hidden)
@@ -235,45 +225,55 @@ class Head:
         like = torch.empty(*hidden.shape[:-1], words, dtype=product_dtype(hidden), device="meta")
         return Logits.of_a_head(like, device, whole, loss, later)
 
+    def _in_one_graph(self, layer: Any, forward: Any, logits: Logits, loss: Loss, hidden: Tensor) -> Any:
+        if reason := self._refusals.get(_code_of(loss)):
+            raise Refused(Obstacle(reason))
+        function, bound = unbound(forward)
+        call = Call(hidden.shape[:-1].numel(), check_cost=functools.partial(_holds_logits, logits, hidden))
+        run = functools.partial(self._compiled, call, function, bound, hidden)
+        if isinstance(loss, PerToken):
+            if not torch.is_grad_enabled():
+                raise Refused(Obstacle(""), is_lasting=False)  # a graph with no backward has no chunks
+            result = run(logits.changes, per_token.of_all_rows, (loss.function, *loss.tensors), {})
+            self.cost = self._compiled.cost
+            return result
+        (args, kwargs), rows = loss, hidden.flatten(0, -2).to(product_dtype(hidden))
+        if function is nn.Linear.forward and slabs.suits(layer, rows, logits, args, kwargs):
+            result = slabs.cross_entropy(self.slab_kernels, layer, rows, logits.changes, args[0], kwargs)
+            self.cost = slabs.cost(rows, layer.weight)
+            return result
+        del rows
+        if not self._compiled.is_inductor and cross_entropy.is_usual(logits, args, kwargs):
+            losses = run(logits.changes, cross_entropy.of_each_row, args, {})
+            result = cross_entropy.reduced(losses, args[0], logits.shape[1], kwargs)
+        else:
+            result = run(logits.changes, F.cross_entropy, args, kwargs)
+        self.cost = self._compiled.cost
+        return result
+
     def _run_loss(
-        self, step: Step, layer: Any, forward: Any, logits: Logits, args: Any, kwargs: Any, hidden: Tensor
-    ) -> Tensor:
+        self, step: Step, layer: Any, forward: Any, logits: Logits, loss: Loss, hidden: Tensor
+    ) -> Any:
         """Inside the layer's hooks, where its weight is whole."""
-        changes, (function, bound) = logits.changes, unbound(forward)
         try:
-            if self._refusal:
-                raise Refused(Obstacle(self._refusal))
-            rows = hidden.flatten(0, -2).to(product_dtype(hidden))
-            if function is nn.Linear.forward and slabs.suits(layer, rows, logits, args, kwargs):
-                loss = slabs.cross_entropy(self._slab_kernels, layer, rows, changes, args[0], kwargs)
-                self.cost = slabs.cost(rows, layer.weight)
-            else:
-                del rows
-                is_written_out = not self._compiled.is_inductor and cross_entropy.is_usual(
-                    logits, args, kwargs
-                )
-                call = Call(
-                    hidden.shape[:-1].numel(), check_cost=functools.partial(_holds_logits, logits, hidden)
-                )
-                loss = self._compiled(call, function, bound, hidden, changes, (args, kwargs), is_written_out)
-                if is_written_out:
-                    loss = cross_entropy.reduced(loss, args[0], logits.shape[1], kwargs)
-                self.cost = self._compiled.cost
+            result = self._in_one_graph(layer, forward, logits, loss, hidden)
         except Refused as refusal:
             reason, is_lasting = refusal.obstacle.reason, refusal.is_lasting
         else:
             step.has_spared_logits = True
-            return loss
+            return result
         # If this raises too, the input was at fault.
-        if slabs.is_by_token(logits, hidden, args, kwargs):
-            losses = _in_checkpoints(layer, forward, hidden, logits, args[0])
-            loss, step.has_spared_logits = (
-                cross_entropy.reduced(losses, args[0], logits.shape[1], kwargs),
-                True,
-            )
+        step.has_spared_logits = isinstance(loss, PerToken) or slabs.is_by_token(logits, hidden, *loss)
+        in_chunks = functools.partial(per_token.in_checkpoints, layer, forward, hidden, logits)
+        if isinstance(loss, PerToken):
+            result = in_chunks(loss)
+        elif step.has_spared_logits:
+            losses = in_chunks(PerToken(cross_entropy.of_each_row, loss.args))
+            result = cross_entropy.reduced(losses, loss.args[0], logits.shape[1], loss.kwargs)
         else:
-            loss = F.cross_entropy(changed(forward(hidden), changes), *args, **kwargs)
-        self._refusal, self.cost = reason if is_lasting else "", None
-        way = "in checkpointed chunks" if step.has_spared_logits else "as before"
-        step.notes.warn(NAME, f"runs {way}: {reason}")
-        return loss
+            result = F.cross_entropy(changed(forward(hidden), logits.changes), *loss.args, **loss.kwargs)
+        if reason:
+            self._refusals[_code_of(loss)], self.cost = reason if is_lasting else "", None
+            way = "in checkpointed chunks" if step.has_spared_logits else "as before"
+            step.notes.warn(NAME, f"runs {way}: {reason}")
+        return result

@@ -35,10 +35,28 @@ def changed(logits: Tensor, changes: Sequence[Change]) -> Tensor:
     return logits
 
 
+class CrossEntropy(NamedTuple):
+    """The arguments of `F.cross_entropy` beside the logits."""
+
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+class PerToken(NamedTuple):
+    """A function of some tokens' logits, and of the same tokens of each tensor."""
+
+    function: Callable[..., Any]
+    tensors: Sequence[Tensor]
+
+
+Loss = CrossEntropy | PerToken
+
+
 class Logits(Deferred):
     changes: tuple[Change, ...]
-    # Of these logits and the other arguments of `cross_entropy`. It may give `NotImplemented`.
+    # Of these logits and a `Loss`, which it runs with the head. It may give `NotImplemented`.
     loss: Callable[..., Any]
+    has_gradient: bool
     # Of these logits: what the model's caller gets in their place.
     later: Callable[["Logits"], Tensor]
     # All that come from one call of the head, oldest first.
@@ -55,7 +73,7 @@ class Logits(Deferred):
     ) -> "Logits":
         logits = cls.of(like.shape, like.dtype, device, compute)
         logits.changes, logits.loss, logits.relatives = (), loss, [weakref.ref(logits)]
-        logits.later = later
+        logits.later, logits.has_gradient = later, torch.is_grad_enabled()
         return logits
 
     def for_the_caller(self) -> Tensor:
@@ -63,7 +81,7 @@ class Logits(Deferred):
 
     def value(self) -> Tensor:
         """All are computed together, since the code that needs one may write to it."""
-        with torch.enable_grad():
+        with torch.set_grad_enabled(self.has_gradient):
             for reference in self.relatives:
                 if (relative := reference()) is not None:
                     Deferred.value(relative)
@@ -72,16 +90,16 @@ class Logits(Deferred):
     def take_over(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         others = tree_leaves((args, kwargs))
         if name == "cross_entropy" and not any(isinstance(each, Deferred) for each in others):
-            return self.loss(self, args, kwargs)
+            return self.loss(self, CrossEntropy(args, kwargs))
         moves = any(isinstance(each, str | torch.device) for each in others)
         if name not in _NOTED or moves or any(isinstance(each, Tensor) for each in others):
             return NotImplemented
-        if not torch.is_grad_enabled():  # its result would gain a gradient when it is computed
+        if torch.is_grad_enabled() != self.has_gradient:  # it would be computed in the other mode
             return NotImplemented
         change = [Change(name, tuple(args), kwargs)]
         like = changed(torch.empty(self.shape, dtype=self.dtype, device="meta"), change)
         after = self.of(like.shape, like.dtype, self.device, lambda: changed(Deferred.value(self), change))
         after.changes, after.loss, after.relatives = (*self.changes, *change), self.loss, self.relatives
-        after.later = self.later
+        after.later, after.has_gradient = self.later, self.has_gradient
         self.relatives.append(weakref.ref(after))
         return after

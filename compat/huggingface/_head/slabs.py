@@ -1,11 +1,12 @@
-"""The cross-entropy of a linear head, over slabs of the vocabulary.
+"""Log-probabilities and other statistics of a linear head's logits, over slabs of the vocabulary.
 
 Chunks of tokens must sum the weight's gradient in fp32, which in half precision takes three times its
 size. Here each slab of that gradient is made at once, and the sum is of the hidden states' gradient.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +40,11 @@ def suits_the_layer(layer: Any, hidden: Tensor) -> bool:
     )
 
 
+def keeps_tokens(changes: Sequence[Change]) -> bool:
+    """Whether each entry stays where it is."""
+    return not any(change.method in ("__getitem__", "view", "reshape", "flatten") for change in changes)
+
+
 def is_by_token(logits: Logits, hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether each row of the changed logits is that of one token. The last two go to the loss."""
     cuts = any(
@@ -56,15 +62,60 @@ def suits(layer: Any, hidden: Tensor, logits: Logits, args: Any, kwargs: dict[st
     return is_plain and is_by_token(logits, hidden, args, kwargs)
 
 
-def reduce_slab(raw: Tensor, changes: Sequence[Change], target: Tensor, lse: Tensor, picked: Tensor) -> Any:
+class Statistics(NamedTuple):
+    """For each token, in fp32. The first two have gradients. All but the first are None unless asked for."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    log_sum_sq_probs: Tensor | None
+    mean_logits: Tensor | None
+    is_top1: Tensor | None
+
+
+def _first_totals(hidden: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+    starts = {"lse": -torch.inf, "picked": 0.0}
+    for name, start in {"entropy": 0.0, "log_sum_sq_probs": -torch.inf, "mean_logits": 0.0}.items():
+        starts |= {name: start} if name in wanted else {}
+    starts |= {"best": -torch.inf, "is_top1": 0.0} if "is_top1" in wanted else {}
+    return {
+        name: hidden.new_full(hidden.shape[:1], start, dtype=torch.float32) for name, start in starts.items()
+    }
+
+
+def reduce_slab(raw: Tensor, changes: Sequence[Change], target: Tensor, totals: dict[str, Tensor]) -> Any:
     logits = changed(raw, changes).float()
-    picked = picked + torch.where(is_target(raw, target), logits, 0).sum(1)
-    return torch.logaddexp(lse, logits.logsumexp(1)), picked
+    lse = torch.logaddexp(totals["lse"], logits.logsumexp(1))
+    new = {"lse": lse, "picked": totals["picked"] + torch.where(is_target(raw, target), logits, 0).sum(1)}
+    if "entropy" in totals:  # until the end, the expected logit
+        own = ((logits - lse[:, None]).exp() * logits).sum(1)
+        new["entropy"] = totals["entropy"] * (totals["lse"] - lse).exp() + own
+    if "log_sum_sq_probs" in totals:
+        new["log_sum_sq_probs"] = torch.logaddexp(totals["log_sum_sq_probs"], (2 * logits).logsumexp(1))
+    if "mean_logits" in totals:
+        new["mean_logits"] = totals["mean_logits"] + logits.sum(1)
+    if "is_top1" in totals:  # the first of equals wins, as in `argmax`
+        best, word = logits.max(1)
+        new["is_top1"] = torch.where(best > totals["best"], (word == target).float(), totals["is_top1"])
+        new["best"] = torch.maximum(best, totals["best"])
+    return new
+
+
+def _finished(totals: dict[str, Tensor], words: int) -> Statistics:
+    lse = totals["lse"]
+    endings: dict[str, Callable[[Tensor], Tensor]] = {
+        "picked": lambda total: total - lse,
+        "entropy": lambda total: lse - total,
+        "log_sum_sq_probs": lambda total: total - 2 * lse,
+        "mean_logits": lambda total: total / words,
+        "is_top1": Tensor.bool,
+    }
+    return Statistics._make(end(totals[name]) if name in totals else None for name, end in endings.items())
 
 
 def differentiate_slab(
-    raw: Tensor, changes: Sequence[Change], target: Tensor, lse: Tensor, scale: Tensor
+    raw: Tensor, changes: Sequence[Change], target: Tensor, lse: Tensor, of_log_probs: Tensor, entropy: Any
 ) -> Any:
+    """`entropy` is that statistic and its gradient, or None."""
     logits, slope = raw, torch.ones_like(raw, dtype=torch.float32)
     for change in changes:
         logits = changed(logits, [change])
@@ -72,8 +123,11 @@ def differentiate_slab(
             slope = slope * (1 - logits.float().square())
         elif change.method not in ("float", "to"):  # a factor or a divisor
             slope = changed(slope, [change])
-    chances = (logits.float() - lse[:, None]).exp()
-    return ((chances - is_target(raw, target).float()) * scale[:, None] * slope).to(raw.dtype)
+    log_chances = logits.float() - lse[:, None]
+    gradient = (is_target(raw, target).float() - log_chances.exp()) * of_log_probs[:, None]
+    if entropy is not None:
+        gradient = gradient - entropy[1][:, None] * log_chances.exp() * (log_chances + entropy[0][:, None])
+    return (gradient * slope).to(raw.dtype)
 
 
 KERNELS = (reduce_slab, differentiate_slab)
@@ -100,37 +154,61 @@ def _slabs(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tupl
         yield rows, weight[rows].to(hidden.dtype), None if bias is None else bias[rows].to(hidden.dtype)
 
 
-class _Losses(torch.autograd.Function):
+class Task(NamedTuple):
+    # The `KERNELS`, compiled.
+    kernels: Sequence[Compiled]
+    changes: Sequence[Change]
+    wanted: Collection[str] = ()
+    # Given the weight and the bias, it makes them whole for the backward.
+    gathered: Callable[..., Any] = lambda *_: contextlib.nullcontext()
+
+
+class _OverSlabs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any
-    ) -> Tensor:
-        ctx.changes, reduce, ctx.differentiate = rest
-        lse = hidden.new_full(target.shape, -torch.inf, dtype=torch.float32)
-        picked = torch.zeros_like(lse)
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, task: Task
+    ) -> Any:
+        totals, ctx.task = _first_totals(hidden, task.wanted), task
         for rows, *slab in _slabs(hidden, weight, bias):
-            lse, picked = reduce(
-                Call(), F.linear(hidden, *slab), ctx.changes, target - rows.start, lse, picked
+            totals = task.kernels[0](
+                Call(), F.linear(hidden, *slab), task.changes, target - rows.start, totals
             )
-        ctx.save_for_backward(hidden, weight, bias, target, lse)
-        return lse - picked
+        results = _finished(totals, len(weight))
+        # Not the entropy itself, which the caller may overwrite.
+        ctx.save_for_backward(hidden, weight, bias, target, totals["lse"], totals.get("entropy"))
+        ctx.mark_non_differentiable(*(each for each in results[2:] if each is not None))
+        ctx.set_materialize_grads(False)
+        return tuple(results)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        hidden, weight, bias, target, lse = ctx.saved_tensors
-        of_hidden, of_weight = torch.empty_like(hidden, dtype=torch.float32), torch.empty_like(weight)
-        of_bias = None if bias is None else torch.empty_like(bias)
-        with torch.autocast(hidden.device.type, enabled=False):
+    def backward(ctx: Any, of_log_probs: Tensor | None, of_entropy: Tensor | None, *_: Any) -> Any:
+        (hidden, weight, bias, target, lse, expected), task = ctx.saved_tensors, ctx.task
+        of_log_probs = torch.zeros_like(lse) if of_log_probs is None else of_log_probs.contiguous()
+        entropy = None if of_entropy is None else (lse - expected, of_entropy.contiguous())
+        with task.gathered(weight, bias), torch.autocast(hidden.device.type, enabled=False):
+            of_hidden, of_weight, of_bias = (
+                torch.empty_like(each, dtype=dtype) if is_needed else None
+                for each, dtype, is_needed in zip(
+                    (hidden, weight, bias), (torch.float32, None, None), ctx.needs_input_grad, strict=False
+                )
+            )
             for rows, slab, slab_bias in _slabs(hidden, weight, bias):
-                rest = (ctx.changes, target - rows.start, lse, gradient)
-                of_slab = ctx.differentiate(Call(), F.linear(hidden, slab, slab_bias), *rest)
-                of_weight[rows] = of_slab.T @ hidden
-                add_product(of_hidden, of_slab, slab, is_first=rows.start == 0)
+                rest = (task.changes, target - rows.start, lse, of_log_probs, entropy)
+                of_slab = task.kernels[1](Call(), F.linear(hidden, slab, slab_bias), *rest)
+                if of_weight is not None:
+                    of_weight[rows] = of_slab.T @ hidden
+                if of_hidden is not None:
+                    add_product(of_hidden, of_slab, slab, is_first=rows.start == 0)
                 if of_bias is not None:
                     of_bias[rows] = of_slab.sum(0)
                 del of_slab
-        return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None, None
+        return None if of_hidden is None else of_hidden.to(hidden.dtype), of_weight, of_bias, None, None
+
+
+def statistics(task: Task, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Statistics:
+    """`hidden` has a row for each token, in the product's dtype."""
+    return Statistics(*_OverSlabs.apply(hidden, weight, bias, target, task))
 
 
 def cross_entropy(
@@ -141,6 +219,5 @@ def cross_entropy(
     target: Tensor,
     kwargs: Any,
 ) -> Tensor:
-    """`kernels` are the `KERNELS`, compiled."""
-    losses = _Losses.apply(hidden, layer.weight, layer.bias, target, elementwise(changes), *kernels)
-    return reduced(losses, target, layer.out_features, kwargs)
+    found = statistics(Task(kernels, elementwise(changes)), hidden, layer.weight, layer.bias, target)
+    return reduced(-found.log_probs, target, layer.out_features, kwargs)

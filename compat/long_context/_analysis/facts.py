@@ -15,6 +15,12 @@ def _is_scalar(node: Node) -> bool:
     return read.is_float(node) and hints.numel(node) == 1
 
 
+def _weights(node: Node) -> list[Node]:
+    if read.op_name(node) == "compat.experts":
+        return read.argument(node, "parameters")
+    return read.operands(node)[-1:] if read.op_name(node) in ("mm", "addmm") else []
+
+
 @dataclass(frozen=True)
 class Facts:
     # The nodes that the results need, in order, and what the caller gets.
@@ -25,16 +31,13 @@ class Facts:
 
     @property
     def steady_inputs(self) -> list[Node]:
-        """Dense masks and the weights of experts, whose copies would cost more than all else that is saved."""
-        experts = (node for node in self.forward if read.op_name(node) == "compat.experts")
-        weights = read.ancestors(each for node in experts for each in read.argument(node, "parameters"))
-        inputs = (node for node in self.forward if node.op == "placeholder" and read.rank(node) >= 3)
-        return [
-            node
-            for node in inputs
-            if node in weights
-            or (self.is_one_block and hints.shape(node)[-2:] == (self.sequence.length,) * 2)
-        ]
+        """A block reads its masks and weights again, as under a checkpoint. Copies would dwarf all else."""
+        if not self.is_one_block:
+            return []
+        weights = read.ancestors(each for node in self.forward for each in _weights(node))
+        square = (self.sequence.length,) * 2
+        masks = {node for node in self.forward if read.rank(node) >= 3 and hints.shape(node)[-2:] == square}
+        return [node for node in weights | masks if node.op == "placeholder"]
 
     @functools.cached_property
     def ends_in_loss(self) -> bool:

@@ -1,0 +1,39 @@
+"""Find the models that we have compiled, from code that other libraries call."""
+
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from compat.huggingface._calls import Calls
+
+# On a decoder.
+MARK = "_is_compiled_by_compat"
+_alive: "weakref.WeakSet[Mark]" = weakref.WeakSet()
+
+
+class Mark:
+    def __init__(self, calls: "Calls") -> None:
+        self.calls = calls
+        _alive.add(self)
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not compiled."""
+        return bool, ()
+
+
+def calls_in(model: nn.Module) -> Iterator["Calls"]:
+    marks = (vars(module).get(MARK) for module in model.modules())
+    return (mark.calls for mark in marks if isinstance(mark, Mark))
+
+
+def calls_with_head(weight: Any) -> "Calls | None":
+    """Of the model whose head has this weight."""
+    for mark in list(_alive):
+        structure = mark.calls.structure
+        is_compiled = vars(structure.decoder).get(MARK) is mark
+        if is_compiled and getattr(structure.model.get_output_embeddings(), "weight", None) is weight:
+            return mark.calls
+    return None
