@@ -66,7 +66,7 @@ def is_installed(module: str) -> bool:
     found = importlib.util.find_spec(package)
     for name in names:
         folders = found and found.submodule_search_locations
-        found = importlib.machinery.PathFinder.find_spec(name, folders) if folders else None
+        found = importlib.machinery.PathFinder.find_spec(name, list(map(str, folders))) if folders else None
     return found is not None
 
 

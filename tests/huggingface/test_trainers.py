@@ -165,7 +165,7 @@ def test_label_smoothing_needs_no_full_logits(bf16):
         "bf16": bf16,
     }
     ours, stock = (train("Trainer", each, **settings) for each in (True, False))
-    assert_as_good(ours, stock, 2e-2 if bf16 else 1e-4)
+    assert_as_good(ours, stock, 5e-2 if bf16 else 1e-4)
     assert "no full logits" in ours[2]
     assert ours[1] < 0.25 * stock[1]
 

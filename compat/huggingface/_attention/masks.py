@@ -63,6 +63,13 @@ def _is_plain(asked: dict[str, Any]) -> bool:
     return bool(asked.get("allow_is_causal_skip"))
 
 
+def _slides(sees: Callable[..., Tensor], reach: int) -> bool:
+    """Whether the reach is a window's, and not a chunk's. The whole mask need then not be read."""
+    zero, one, query = torch.tensor([0, 1, reach], device="cpu")
+    too_far, near = sees(zero, zero, query, zero), sees(zero, zero, query, one)
+    return bool(near) and not too_far and bool(sees(zero, zero, query - 1, zero))
+
+
 def _ranges(
     part: Callable[[slice, slice], Tensor], asked: dict[str, Any], documents: Documents | None
 ) -> Tensor:
@@ -75,8 +82,13 @@ def _ranges(
         reach = asked.get("local_size") or length + 1
         bounds[1] = torch.arange(1, length + 1, device="cpu")
         bounds[0].clamp_(min=bounds[1] - reach)
-        if reach > length and not documents and padding is not None:
-            return causal_ranges(F.pad(padding, (0, length - padding.shape[1])))
+        if not documents and (reach > length or _slides(asked["mask_function"], reach)):
+            padding = (
+                torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else padding.cpu()
+            )
+            ranges = causal_ranges(F.pad(padding, (0, length - padding.shape[1])))
+            ranges[0].clamp_(min=bounds[0])
+            return ranges
     return ranges_of(part, bounds, torch.device(asked["device"]))
 
 

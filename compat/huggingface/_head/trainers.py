@@ -64,7 +64,7 @@ def compute_loss(
     self: Any,
     model: Any,
     inputs: Any,
-    return_outputs: bool,
+    return_outputs: bool = False,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
@@ -89,7 +89,7 @@ def smoothed_loss(
     self: Any,
     model_output: Any,
     labels: Tensor,
-    shift_labels: bool,
+    shift_labels: bool = False,
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:

@@ -72,6 +72,7 @@ int device_attribute(int attribute) {
     case cudaDevAttrComputeCapabilityMajor: return CAPABILITY_MAJOR;
     case cudaDevAttrMultiProcessorCount: return MULTIPROCESSORS;
     case cudaDevAttrWarpSize: return WARP_SIZE;
+    case cudaDevAttrMaxGridDimX: return 0x7fffffff;
     case cudaDevAttrMaxThreadsPerBlock: return THREADS_PER_BLOCK;
     case cudaDevAttrMaxThreadsPerMultiProcessor: return THREADS_PER_MULTIPROCESSOR;
     case cudaDevAttrMaxRegistersPerBlock: return REGISTERS;
