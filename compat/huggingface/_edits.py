@@ -74,7 +74,7 @@ def _probe_zero3() -> list[list[float]]:
 
 def _probe_trl() -> str:
     """Whose code computes the log-probabilities."""
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes: Any = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
     vars(model.model)[_marks.MARK] = _marks.Mark(
         Calls(_structure.find(model), Settings(1, "auto", None, None, False, False, {"backend": "aot_eager"}))

@@ -98,10 +98,10 @@ def test_what_has_no_layout_keeps_the_dense_mask():
         ("gemma3_text", families.FULL),  # windows, and a tied head
         ("mixtral", families.FULL),  # an auxiliary loss
         ("cohere", families.FULL),  # scaled logits
-        ("gpt_oss", "Other blocks run under checkpointing; a dense mask"),  # sinks
+        ("gpt_oss", families.FULL),  # sinks
         (
             "git",
-            "Other blocks run under checkpointing; a dense mask",
+            "A dense mask",
         ),  # an image tower inside, whose layers are no blocks
         ("mamba", "Recurrent blocks run whole, under checkpointing"),
     ],

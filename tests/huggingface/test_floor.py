@@ -71,9 +71,10 @@ def test_what_no_plan_can_recompute_falls_to_the_floor_with_one_warning(function
 
 
 def test_attention_dropout_has_the_same_draws_in_both_runs():
-    model, reference, handle = compiled(tiny("llama", attention_dropout=0.5))
-    step(model, batch())
-    got, want = ((torch.manual_seed(0), step(each, batch()))[1] for each in (model, reference))
+    """With gaps the mask is dense, so the draws are torch's own."""
+    model, reference, handle = on_the_floor(tiny("llama", attention_dropout=0.5))
+    step(model, batch("gaps"))
+    got, want = ((torch.manual_seed(0), step(each, batch("gaps")))[1] for each in (model, reference))
     assert relative_error(got, want) < 1e-5
     assert handle.report().blocks == {"checkpointed": LAYERS}
 

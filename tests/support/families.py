@@ -169,8 +169,8 @@ With `recompute_attention=True`, each has a measured peak of at most 1.02 times 
 with the full saving, the report's prediction is within 15% of that peak.
 
 The full saving means chunks in every block, no dense mask and no full logits. The other rows name what is
-missing. Attention dropout, which some families have by default, brings back the dense mask and checkpointing.
-The sweep builds no kernels, so its blocks with dense scores run under checkpointing. Inductor plans those.
+missing. The sweep builds no kernels, so its blocks with dense scores run under checkpointing. Inductor plans
+those.
 
 | Outcome | Count | Families |
 |---|---|---|

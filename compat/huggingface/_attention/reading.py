@@ -63,12 +63,12 @@ def _shape(node: Any) -> tuple[Any, ...]:
     return tuple(map(exact.of, example(node).shape))
 
 
-def _argument(node: Node, place: int, name: str, default: Any = None) -> Any:
+def _argument(node: Any, place: int, name: str, default: Any = None) -> Any:
     return node.args[place] if place < len(node.args) else node.kwargs.get(name, default)
 
 
-def _is_along_keys(node: Node) -> bool:
-    source = node.args[0][0] if function_of(node) == "cat" else node.args[0]  # type: ignore[index]
+def _is_along_keys(node: Any) -> bool:
+    source = node.args[0][0] if function_of(node) == "cat" else node.args[0]
     return _argument(node, 1, "dim") in (-1, len(_shape(source)) - 1)
 
 
@@ -103,7 +103,7 @@ def _layouts_mask(node: Any) -> tuple[Node, MaskValues] | None:
     return maker, values.to(example(node).dtype)
 
 
-def _index(node: Node) -> tuple[Any, ...]:
+def _index(node: Any) -> tuple[Any, ...]:
     return node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
 
 
@@ -118,7 +118,7 @@ def _constant(node: Any) -> float | None:
     return None
 
 
-def _before_repeating(node: Node) -> Node:
+def _before_repeating(node: Any) -> Node:
     """Keys or values as they were before each head was repeated for its group of queries."""
     source: Any = node
     while _is_float_cast(source):
@@ -139,7 +139,7 @@ class Attention:
 
     # The node that it replaces, and all that only it needs.
     nodes: tuple[Node, ...]
-    value: Node
+    value: Any
     value_dtype: torch.dtype
     scores: Scores = dataclasses.field(default_factory=lambda: Scores("", ()))
     query: Node | None = None
@@ -171,7 +171,7 @@ class Attention:
             len(self.operands)
         )
 
-    def preceded_by(self, function: str, arguments: Any, node: Node) -> "Attention":
+    def preceded_by(self, function: str, arguments: Any, node: Any) -> "Attention":
         op = ScoreOp(function, tuple(arguments), name_of(example(node).dtype))
         return self.described(ops=(op, *self.scores.ops))
 
@@ -202,7 +202,7 @@ def _first_readable(readings: Iterator[Callable[[], Attention]]) -> Attention:
     raise Unreadable
 
 
-def _product(found: Attention, node: Node) -> Attention:
+def _product(found: Attention, node: Any) -> Attention:
     found, factors = found.passing(node), node.args
     if function_of(node) == "baddbmm":
         factors = _argument(node, 1, "batch1"), _argument(node, 2, "batch2")
@@ -219,17 +219,17 @@ def _product(found: Attention, node: Node) -> Attention:
     is_swap = function_of(key) == "transpose" and {each % rank for each in key.args[1:]} == {
         rank - 2,
         rank - 1,
-    }  # type: ignore[union-attr, operator]
+    }
     return dataclasses.replace(
         found.described(dtype=name_of(dtype)),
-        query=query,  # type: ignore[arg-type]
-        key=key.args[0] if is_swap else key,  # type: ignore[union-attr, arg-type]
+        query=query,
+        key=key.args[0] if is_swap else key,
         is_key_transposed=not is_swap,
         product_dtype=dtype,
     )
 
 
-def _elementwise(found: Attention, node: Node, place: int) -> Attention:
+def _elementwise(found: Attention, node: Any, place: int) -> Attention:
     """With the scores as its argument at `place`."""
     _expect(_shape(node.args[place]) == _shape(node))
     arguments: list[Any] = [SCORES] * len(node.args)
@@ -253,7 +253,7 @@ def _scores(found: Attention, node: Any) -> Attention:
     _expect(name in FUNCTIONS and name != "to" and not node.kwargs)
     return _first_readable(
         lambda place=place: _elementwise(found, node, place) for place in range(len(node.args))
-    )  # type: ignore[misc]
+    )
 
 
 def _row_maximum(node: Any, scores: Any) -> list[Node]:
@@ -315,15 +315,15 @@ def _with_gate(found: Attention) -> Attention:
     return dataclasses.replace(found, nodes=(gated, *nodes, *found.nodes), sinks=(sinks, False))
 
 
-def _written_out(node: Node) -> Attention:
+def _written_out(node: Any) -> Attention:
     _expect(len(node.args) == 2 and not node.kwargs and len(_shape(node)) in (3, 4))
     weights, value = node.args
     _expect(len(_shape(weights)) == len(_shape(value)) == len(_shape(node)))
-    found = _weights(Attention((node,), value, example(node).dtype), weights)  # type: ignore[arg-type]
+    found = _weights(Attention((node,), value, example(node).dtype), weights)
     return _first_readable(iter([lambda: _with_gate(found), lambda: found]))
 
 
-def _one_call(node: Node) -> Attention:
+def _one_call(node: Any) -> Attention:
     given: dict[str, Any] = dict(zip(_SDPA_ARGUMENTS, node.args, strict=False)) | node.kwargs
     query, key, value, mask = (given.get(name) for name in _SDPA_ARGUMENTS[:4])
     dropout, is_causal = given.get("dropout_p", 0.0), given.get("is_causal", False)
@@ -335,7 +335,7 @@ def _one_call(node: Node) -> Attention:
     # For these the CPU has no fused kernel.
     is_unfused = dropout or features != _shape(value)[-1] or (mask and example(mask).requires_grad)
     _expect(_layouts_mask(mask) or (is_unfused and example(query).is_cpu))
-    found = Attention((node,), value, dtype, query=query, key=key, product_dtype=dtype)  # type: ignore[arg-type]
+    found = Attention((node,), value, dtype, query=query, key=key, product_dtype=dtype)
     hides: Any = (SEES, True) if is_causal else None
     if mask:
         found, entries = found.taking(mask, is_flat=False)
@@ -344,7 +344,7 @@ def _one_call(node: Node) -> Attention:
     return dataclasses.replace(found, scores=scores)
 
 
-def read(node: Node) -> Attention:
+def read(node: Any) -> Attention:
     """Of which `node` is the last product, or the only call. It must be of a sequence with itself."""
     name = function_of(node)
     _expect(name in ("scaled_dot_product_attention", "matmul", "bmm"))
@@ -356,7 +356,7 @@ def read(node: Node) -> Attention:
 
     def lead(node: Any) -> tuple[Any, Any]:
         shape = _shape(node)
-        return (exact.quotient(shape[0], found.heads), found.heads) if len(shape) == 3 else shape[:2]  # type: ignore[return-value]
+        return (exact.quotient(shape[0], found.heads), found.heads) if len(shape) == 3 else shape[:2]
 
     (rows, heads), (key_rows, groups), length = lead(found.query), lead(found.key), _shape(found.query)[-2]
     _expect(rows is not None and rows == key_rows and lead(found.value) == (rows, groups))

@@ -78,7 +78,7 @@ class ScoreOp(NamedTuple):
                 pass
             case _:
                 return None
-        return score if _is_vanishing(score) else None
+        return float(score) if _is_vanishing(score) else None
 
     @property
     def factor(self) -> float | None:
