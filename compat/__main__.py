@@ -92,7 +92,15 @@ def _check(arguments: argparse.Namespace) -> int:
 def _fit(arguments: argparse.Namespace) -> int:
     from compat.huggingface._fit import fit
 
-    found = fit(arguments.model, arguments.tokens, arguments.batch_size, arguments.dtype)
+    found = fit(
+        arguments.model,
+        arguments.tokens,
+        arguments.batch_size,
+        arguments.dtype,
+        arguments.gpu_memory,
+        arguments.ranks,
+        arguments.lora_rank,
+    )
     print(json.dumps(asdict(found), indent=2) if arguments.json else found)
     return 0
 
@@ -169,7 +177,14 @@ def _parser() -> argparse.ArgumentParser:
         "fit", parents=[reporting], help="project a Hugging Face model's training memory"
     )
     fit.add_argument("model", metavar="MODEL", help="a name on the Hub, or a folder with a config.json")
-    fit.add_argument("--tokens", type=int, required=True, help="the length of a sequence")
+    fit.add_argument("--tokens", type=int, help="the length of a sequence")
+    fit.add_argument(
+        "--gpu-memory", metavar="SIZE", help="of one GPU, such as 80GiB: find the longest sequence"
+    )
+    fit.add_argument(
+        "--ranks", type=int, default=1, help="GPUs that FSDP2 shards the model over (default: 1)"
+    )
+    fit.add_argument("--lora-rank", type=int, help="train LoRA on all linear layers, and not the weights")
     fit.add_argument("--batch-size", type=int, default=1, help="sequences on one device (default: 1)")
     fit.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     fit.set_defaults(command=_fit)

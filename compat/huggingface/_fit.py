@@ -1,146 +1,164 @@
-"""Will it fit? Project a training step from a model's config, with no weights."""
+"""Will it fit? Project a training step from a model's config, with no weights and no GPU."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from torch._subclasses import FakeTensorMode
 
-from compat.huggingface import _edits, _step, _structure
-from compat.huggingface._blocks.kind import size_key
-from compat.huggingface._head import slabs
-from compat.huggingface._notes import Notes
-from compat.huggingface._plan import Batch, Costs, HeadCosts, Need, Way
-from compat.long_context._projection import project
+from compat.huggingface._plan import Way
+from compat.huggingface._projection import Projection, bytes_of, gradient_bytes, offloading
+from compat.long_context._options import parse_bytes
 from compat.long_context.plan import format_bytes
 
+# In order of their speed: how blocks run, and whether they offload.
 _PLANS = {
     "default": (Way.SAVE, False),
     "recompute_attention=True": (Way.RECOMPUTE, False),
     "offload=True": (Way.SAVE, True),
 }
 _ADAMS_MOMENTS = 2
+# The rest is for CUDA's context and the allocator's gaps.
+_USABLE = 0.9
+_TOKEN_STEP, _FIRST_GUESS, _MOST_GUESSES = 1024, 32768, 5
 
 
-@dataclass(frozen=True)
+def _call(plan: str) -> str:
+    return (
+        "compat.huggingface.compile(model)"
+        if plan == "default"
+        else f"compat.huggingface.compile(model, {plan})"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class Fit:
-    """In bytes, on one device that holds the whole model."""
+    """In bytes, on one GPU."""
 
     setting: str
     weights: int
     optimizer: int
     # For each plan: a step's peak with its gradients, and that of a step that adds to existing ones.
     plans: dict[str, dict[str, int]]
+    # For each plan: the most tokens in a sequence, or 0.
+    longest: dict[str, int]
+    # The fastest that fits the given length. None if no plan does, or if that was not asked.
+    call: str | None
 
     def __str__(self) -> str:
         lines = [
             self.setting,
             f"Weights {format_bytes(self.weights)}, AdamW's state {format_bytes(self.optimizer)}",
         ]
-        table: list[tuple[str, ...]] = [("", "Step", "In all", "In all, accumulating")]
+        table: list[tuple[str, ...]] = [("", "Step", "In all", "In all, accumulating")] if self.plans else []
         table += [(name, *map(format_bytes, sizes.values())) for name, sizes in self.plans.items()]
-        return "\n".join(lines + ["{:<26}{:>10}{:>12}{:>22}".format(*row) for row in table])
+        lines += ["{:<26}{:>10}{:>12}{:>22}".format(*row) for row in table]
+        if any(self.longest.values()):
+            lines += [
+                "The longest sequence:",
+                *(f"{each:>9}  {_call(plan)}" for plan, each in self.longest.items()),
+            ]
+        if self.call:
+            lines.append(f"For your length, call {self.call}")
+        elif self.longest and (self.plans or not any(self.longest.values())):
+            lines.append("It does not fit: try more --ranks, or --lora-rank")
+        return "\n".join(lines)
 
 
-class _HeadWithLoss(nn.Module):
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(self.layer(hidden).float().flatten(0, 1), labels.flatten())
-
-
-class _Seen(Exception):
-    """Stops the model once a block of each size has been called."""
-
-
-def _calls(structure: _structure.Structure, ids: torch.Tensor) -> dict[Any, tuple[Any, ...]]:
-    calls: dict[Any, tuple[Any, ...]] = {}
-
-    def note(block: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.setdefault(size_key(block), (block, args, kwargs))
-        if len(calls) == len(set(map(size_key, structure.blocks))):
-            raise _Seen
-
-    _edits.apply()
-    configs = [level.config for level in structure.levels]
-    step = _step.Step(structure.decoder, configs, Notes(set()), saves_memory=True, is_projected=True)
-    with contextlib.ExitStack() as stack, contextlib.suppress(_Seen), _step.running(step):
-        for block in structure.blocks:
-            stack.callback(block.register_forward_pre_hook(note, with_kwargs=True).remove)
-        structure.model(input_ids=ids, use_cache=False)
-    return calls
-
-
-def _needs(block: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Way, Need]]:
-    for way in (Way.SAVE, Way.RECOMPUTE):
-        plan = project(
-            block, args, kwargs, min_sequence=1, chunk_tokens="auto", recompute_attention=way is Way.RECOMPUTE
-        )
-        yield way, Need(sum(plan.saved.values()), plan.predicted_peak)
-
-
-def _head_peak(layer: Any, hidden: torch.Tensor, labels: torch.Tensor) -> int:
-    rows = hidden.flatten(0, 1)
-    if slabs.saves_memory(rows, layer.weight):
-        return slabs.cost(rows, layer.weight).plan.predicted_peak
-    return project(_HeadWithLoss(layer), (hidden, labels), min_sequence=1, chunk_tokens="auto").predicted_peak
-
-
-def _bytes(weight: nn.Parameter) -> int:
-    return weight.numel() * weight.element_size()
-
-
-def _load_config(name: str) -> Any:
+def _build(name: str, dtype: str, lora_rank: int | None) -> Any:
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         raise ValueError(f"cannot read the config of {name}: {error}") from None
-
-
-def fit(name: str, tokens: int, batch: int, dtype: str) -> Fit:
-    if min(tokens, batch) < 1:
-        raise ValueError(f"the length and the batch size must be positive, not {tokens} and {batch}")
-    config, device = _load_config(name), "cuda" if torch.cuda.is_available() else "cpu"
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).train()
-    structure, weights = _structure.find(model), sum(map(_bytes, model.parameters()))
-    if not structure.blocks:
-        raise ValueError(f"cannot project {name}: it has no blocks")
-    for block in structure.blocks:
-        if _structure.is_recurrent(block, structure.decoder):
-            raise ValueError(f"cannot project {type(block).__name__} of {name}: it is recurrent")
-    head = model.get_output_embeddings()
-    gradients = structure.gradients(_bytes)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for module in model.modules():
-            for tensors in (module._parameters, module._buffers):
-                tensors.update(
-                    {key: _fake(each, device) for key, each in tensors.items() if each is not None}
-                )
-        ids = torch.zeros(batch, tokens, dtype=torch.long, device=device)
-        calls = _calls(structure, ids)
-        by_size = {key: dict(_needs(*call)) for key, call in calls.items()}
-        hidden = torch.empty(batch, tokens, head.in_features, dtype=head.weight.dtype, device=device)
-        head_peak = _head_peak(head, hidden.requires_grad_(), ids)
-    needs, plans = [by_size[size_key(block)] for block in structure.blocks], {}
-    fixed = weights * (1 + _ADAMS_MOMENTS)
-    for plan, (way, offloads) in _PLANS.items():
-        step = Batch(batch * tokens, hidden.nbytes, offloads, [None] * len(needs), 0, gradients, False)
-        costs = Costs(step, needs, HeadCosts(head_peak, 0, is_known=True))
-        alone, adding = (costs.peak([way] * len(needs), accumulating=each) for each in (False, True))
-        plans[plan] = {"step": alone, "total": fixed + alone, "total_accumulating": fixed + weights + adding}
-    setting = (
-        f"{name}: {batch} x {tokens} tokens in {dtype}, projected for the kernels of the {device} device"
-    )
-    return Fit(setting, weights, weights * _ADAMS_MOMENTS, plans)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+        if lora_rank:
+            peft = importlib.import_module("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(r=lora_rank, target_modules="all-linear"))
+    return model.train()
 
 
-def _fake(tensor: torch.Tensor, device: str) -> torch.Tensor:
-    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    return nn.Parameter(fake) if isinstance(tensor, nn.Parameter) else fake
+class _Job:
+    """With several ranks, FSDP2 shards each block, and all else as one."""
+
+    def __init__(self, model: Any, rows: int, ranks: int) -> None:
+        self._projection, self._ranks = Projection(model), ranks
+        self._costs = functools.cache(functools.partial(self._projection.costs, rows))
+        self.weights = sum(map(bytes_of, model.parameters())) // ranks
+        self._gradients = sum(map(gradient_bytes, model.parameters())) // ranks
+        self.optimizer = _ADAMS_MOMENTS * self._gradients
+
+    def _gathered(self) -> int:
+        """What lies outside the blocks, two blocks' weights, and a copy of one's gradients."""
+        structure = self._projection.structure
+        weights, gradients = (structure.gradients(size)[0] for size in (bytes_of, gradient_bytes))
+        return self.weights * self._ranks - sum(weights) + 2 * max(weights) + max(gradients)
+
+    def sizes(self, plan: str, tokens: int) -> dict[str, int]:
+        way, offloads = _PLANS[plan]
+        costs = offloading(self._costs(tokens, way)) if offloads else self._costs(tokens, way)
+        alone, adding = (costs.peak([way] * len(costs.needs), accumulating=each) for each in (False, True))
+        if self._ranks > 1:
+            # The head's gradient stays whole until the backward ends.
+            without_head = dataclasses.replace(costs, head=None).peak(
+                [way] * len(costs.needs), accumulating=True
+            )
+            adding = max(adding, without_head + costs.batch.gradients[1]) + self._gathered()
+            alone = adding + self._gradients
+        fixed = self.weights + self.optimizer
+        return {"step": alone, "total": fixed + alone, "total_accumulating": fixed + self._gradients + adding}
+
+
+def _longest(total: Callable[[int], int], limit: int) -> int:
+    """The peak grows almost in step with the length, so a few secants find it. The answer has been tried."""
+    tried = {tokens: total(tokens) for tokens in (_TOKEN_STEP, _FIRST_GUESS)}
+    for _ in range(_MOST_GUESSES):
+        if not (fitting := [tokens for tokens, size in tried.items() if size <= limit]):
+            return 0
+        best = max(fitting)
+        beyond = [tokens for tokens in tried if tokens > best]
+        other = min(beyond) if beyond else max(tokens for tokens in tried if tokens < best)
+        slope = (tried[other] - tried[best]) / (other - best)
+        more = min((limit - tried[best]) / slope, 15 * best) if slope > 0 else best
+        if (guess := int(best + more) // _TOKEN_STEP * _TOKEN_STEP) in tried or more < 0.02 * best:
+            break
+        tried[guess] = total(guess)
+    return max(tokens for tokens, size in tried.items() if size <= limit)
+
+
+def fit(
+    name: str,
+    tokens: int | None,
+    batch: int,
+    dtype: str,
+    gpu_memory: str | None,
+    ranks: int,
+    lora_rank: int | None,
+) -> Fit:
+    given = {"--tokens": tokens, "--batch-size": batch, "--ranks": ranks, "--lora-rank": lora_rank}
+    for option, value in given.items():
+        if value is not None and value < 1:
+            raise ValueError(f"{option} must be positive, not {value}")
+    if tokens is None and gpu_memory is None:
+        raise ValueError("give --tokens, --gpu-memory or both")
+    limit = None if gpu_memory is None else int(_USABLE * parse_bytes(gpu_memory))
+    model = _build(name, dtype, lora_rank)
+    try:
+        job = _Job(model, batch, ranks)
+        plans = {plan: job.sizes(plan, tokens) for plan in _PLANS} if tokens else {}
+        longest = {
+            plan: _longest(lambda length, plan=plan: job.sizes(plan, length)["total_accumulating"], limit)  # type: ignore[misc]
+            for plan in _PLANS
+            if limit
+        }
+    except ValueError as error:
+        raise ValueError(f"cannot project {name}: {error}") from None
+    fitting = (plan for plan, sizes in plans.items() if limit and sizes["total_accumulating"] <= limit)
+    parts = [f"{batch} x {tokens} tokens in {dtype}" if tokens else f"batches of {batch} in {dtype}"]
+    parts += [f"LoRA of rank {lora_rank}"] if lora_rank else []
+    parts += [f"sharded over {ranks} GPUs"] if ranks > 1 else []
+    setting = f"{name}: {', '.join(parts)}, projected for CUDA's kernels"
+    return Fit(setting, job.weights, job.optimizer, plans, longest, next(map(_call, fitting), None))

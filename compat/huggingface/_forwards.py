@@ -21,6 +21,11 @@ def is_training(module: nn.Module, *_: Any) -> bool:
     return module.training and torch.is_grad_enabled()
 
 
+def autocast_device(tensor: Tensor) -> str:
+    """Autocast does not know the meta device, on which `fit` runs."""
+    return "cpu" if tensor.is_meta else tensor.device.type
+
+
 def stream_of(args: Args, kwargs: Kwargs) -> Tensor | None:
     """The hidden states that a block, a mixer or a norm is given."""
     first = args[0] if args else kwargs.get("hidden_states")

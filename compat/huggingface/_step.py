@@ -26,8 +26,6 @@ class Step:
     notes: Notes
     # False in evaluation and for short sequences, where only the documents are ours.
     saves_memory: bool
-    # For `fit`, whose tensors have no values to read a layout from.
-    is_projected: bool = False
     entered: set[torch.nn.Module] = field(default_factory=set)
     # Whether it runs on more than text, as a tower for images does.
     has_other_inputs: bool = False

@@ -5,9 +5,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from peak import peak_bytes
-from support.tiny_models import batch, step, tiny
+from support.tiny_models import batch, tiny
 
 import compat.huggingface
 from compat.__main__ import main
@@ -35,21 +33,24 @@ def test_project_takes_the_ordinary_call():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("option", ["default", "recompute_attention=True"])
-def test_fit_projects_the_peak_that_a_step_has(option, tmp_path, monkeypatch, capsys):
-    model = tiny("llama", layers=6)
-    model.config.save_pretrained(tmp_path)
-    code, printed = command(
-        monkeypatch, capsys, "fit", tmp_path, "--tokens=2048", "--dtype=float32", "--json"
-    )
-    found = json.loads(printed.out)
-    assert (code, found["weights"]) == (0, 4 * model.num_parameters())
+def test_fit_finds_the_longest_sequence_and_the_call(tmp_path, monkeypatch, capsys):
+    (model := tiny("llama", layers=6)).config.save_pretrained(tmp_path)
 
-    compat.huggingface.compile(model, recompute_attention=option != "default")
-    step(model, inputs := batch("none", tokens=2048, rows=1))
-    model.zero_grad()
-    measured = peak_bytes(lambda: model(**inputs).loss.backward(), torch.device("cpu"))
-    assert 0.95 < found["plans"][option]["step"] / measured < 1.2
+    def fit(*options):
+        code, printed = command(monkeypatch, capsys, "fit", tmp_path, "--json", *options)
+        assert code == 0
+        return json.loads(printed.out)
+
+    found = fit("--gpu-memory=200MiB", "--tokens=1024")
+    assert (found["weights"], found["call"]) == (
+        2 * model.num_parameters(),
+        "compat.huggingface.compile(model)",
+    )
+    longest = found["longest"]["default"]
+    assert 1024 < longest < found["longest"]["recompute_attention=True"] <= found["longest"]["offload=True"]
+    assert 0.8 < fit(f"--tokens={longest}")["plans"]["default"]["total_accumulating"] / (200 * 2**20) <= 0.9
+    assert fit("--tokens=1024", "--ranks=4")["optimizer"] == found["optimizer"] // 4
+    assert 0 < fit("--tokens=1024", "--lora-rank=2")["optimizer"] < found["optimizer"] // 4
 
 
 def test_fit_says_what_is_wrong(tmp_path, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from support.cuda_attention import References
 from support.one_line import checkpointed, compiled, packed, peak_of, step_apart, warnings_in
 from support.tiny_models import HEADS, VOCABULARY, WIDTH, WINDOW, batch, error, step, tiny, without_kernels
 
-from compat.huggingface._attention import kernels, op
+from compat.huggingface._attention import fused, kernels, op
 from compat.huggingface._attention.layout import causal_ranges, lay_out
 from compat.huggingface._attention.rewrite import dense_mask, rewrite
 from compat.huggingface._attention.scores import SEES, Scores
@@ -216,6 +216,15 @@ def test_with_inductors_kernels(device, family):
     model, reference, handle = compiled(model, backend="inductor", recompute_attention=True)
     assert error(model, reference, {name: each.to(device) for name, each in batch().items()}) < 1e-3
     assert is_without_dense_parts(handle)
+
+
+def test_the_backward_by_heads(monkeypatch):
+    monkeypatch.setattr("compat.long_context._chunk.heads._LEAST_BYTES", {"compat.attention_backward": 0})
+    model, reference, _ = compiled(tiny("llama", layers=1))
+    heads, backward = [], fused.backward
+    monkeypatch.setattr(fused, "backward", lambda *given: heads.append(given[1].shape[1]) or backward(*given))
+    assert error(model, reference, batch()) < 1e-5
+    assert heads == [HEADS // 2] * 2
 
 
 def test_packed_documents_with_a_cap():

@@ -84,7 +84,9 @@ def test_a_mutated_buffer_and_returned_activations(device):
 
 def test_attentions_backward_by_heads_has_eagers_gradients(monkeypatch):
     on_the_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    monkeypatch.setattr("compat.long_context._chunk.heads._LEAST_BYTES", {on_the_cpu: 0})
+    monkeypatch.setattr(
+        "compat.long_context._chunk.heads._LEAST_BYTES", {on_the_cpu.__name__.partition(".")[0]: 0}
+    )
     weights = [torch.randn(16, width, requires_grad=True) for width in (32, 16, 16)]
 
     def loss(x):

@@ -17,6 +17,7 @@ from support.tiny_models import tiny  # noqa: E402
 import compat.huggingface  # noqa: E402
 from compat.huggingface._attention.layout import causal_ranges, lay_out  # noqa: E402
 from compat.huggingface._attention.op import attend  # noqa: E402
+from compat.huggingface._fit import fit  # noqa: E402
 
 TOKENS, WIDTH, LAYERS = 32768, 4096, 4
 STREAM = TOKENS * WIDTH * 2
@@ -63,6 +64,47 @@ def test_a_step_holds_two_streams_for_each_layer_and_none_when_it_offloads(devic
     assert held < 3.2  # beside the last norm's input and result, the hook keeps the embeddings
     assert peak < 13.5
     assert "pinned host memory" in str(handle)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gpt_oss", {"num_hidden_layers": 2, "num_local_experts": 4}),
+        pytest.param("llama", {"num_hidden_layers": 8, "num_key_value_heads": 8}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", {"num_hidden_layers": 8}, marks=pytest.mark.slow),
+    ],
+)
+def test_fit_is_within_a_tenth_of_the_peak(family, sizes, device, monkeypatch, tmp_path):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    (config := transformers.AutoConfig.for_model(family, **sizes)).save_pretrained(tmp_path)
+    found = fit(str(tmp_path), TOKENS, 1, "bfloat16", None, 1, None)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        ids = torch.zeros(1, TOKENS, dtype=torch.long)
+    model.get_input_embeddings().requires_grad_(False)
+    handle = compat.huggingface.compile(model, recompute_attention=True)
+    model(input_ids=ids, labels=ids).loss.backward()
+    peak = peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), device)
+    projected = (
+        found.plans["recompute_attention=True"]["total_accumulating"] - 2 * found.weights - found.optimizer
+    )
+    assert projected == pytest.approx(peak, rel=0.1)
+    assert "dense" not in str(handle)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_attention_dropout_runs_on_fused_kernels(device, dtype):
+    layout = lay_out(causal_ranges(torch.arange(4096) < torch.tensor([[4096], [3000], [100]])), device)
+    operands = [torch.empty(3, 8, 4096, 64, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
+
+    def step():
+        attend(*operands, layout, None, 0.1).backward(operands[0].detach())
+
+    step()
+    with counting() as counts:
+        peak = peak_bytes(step, device)
+    assert counts.matmuls == 0
+    assert peak < 3 * 8 * 4096**2 * dtype.itemsize / 3  # of dense scores
 
 
 def test_cuda_graphs_stay_off_though_the_process_has_them_on(device, monkeypatch):

@@ -86,7 +86,7 @@ def kernel_for(call: Call, *, allow_cudnn: bool = False) -> Kernel:
 def exist_for(device: torch.device, dtype: torch.dtype | None) -> bool:
     """`dtype` is the model's. Before Ampere, torch runs attention in bfloat16 unfused."""
     if device.type != "cuda":
-        return device.type == "cpu"
+        return device.type in ("cpu", "meta")
     if torch.is_autocast_enabled("cuda"):
         dtype = torch.get_autocast_dtype("cuda")
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)

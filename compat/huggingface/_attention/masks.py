@@ -89,6 +89,8 @@ def _ranges(
             ranges = causal_ranges(F.pad(padding, (0, length - padding.shape[1])))
             ranges[0].clamp_(min=bounds[0])
             return ranges
+    if torch.device(asked["device"]).type == "meta":  # the costs do not depend on them
+        return bounds
     return ranges_of(part, bounds, torch.device(asked["device"]))
 
 
@@ -100,7 +102,13 @@ def _deferred(
     if asked["kv_length"] != length:
         return dense()
     needs_none = (_is_plain(asked) and not is_eager) or asked.get("allow_is_bidirectional_skip")
-    if needs_none and length < (asked.get("local_size") or length + 1) and not documents:
+    # Torch has no fused attention on the meta device, where `fit` runs.
+    if (
+        needs_none
+        and device.type != "meta"
+        and length < (asked.get("local_size") or length + 1)
+        and not documents
+    ):
         asked = asked | {"attention_mask": (padding := None if padding is None else padding.cpu())}
         if padding is None or (padding.shape[1] >= length and padding[:, :length].all()):
             return None
@@ -132,8 +140,6 @@ def make_mask(step: Step, stock: Callable[..., Any], /, *args: Any, **asked: Any
     is_ours = any(asked.get("config") is config for config in step.configs)
     if args or not is_ours or not asked.keys() >= _transformers.MASK_ARGUMENTS:
         return stock(*args, **asked)
-    if step.is_projected and stock is _transformers.sdpa_mask:
-        return None
     if asked["q_offset"] or asked["kv_offset"]:  # the tokens continue those of a cache
         return stock(**asked)
     dense, documents = functools.partial(stock, **asked), step.documents

@@ -135,7 +135,7 @@ _draw_seed.register_fake(lambda *_: torch.empty((), dtype=torch.long, device="cp
 def _can_fuse(query: Tensor, scores: Scores) -> bool:
     if scores.scale is None or not kernels.exist_for(query.device, query.dtype):
         return False
-    return query.dtype != torch.float64 if query.is_cuda else not scores.dropout
+    return not scores.dropout if query.is_cpu else query.dtype != torch.float64
 
 
 def run(
@@ -158,7 +158,7 @@ def run(
     seed = _draw_seed(three[0].detach(), three[2].detach()) if scores.dropout else None
     settings = seed, str(scores), 0 if is_fused else entries_at_once(query.device)
     result = torch.ops.compat.attention(*three, list(operands), *(layout or (None, None)), *settings)[0]
-    return result[..., :features].to(dtype)
+    return (result if result.shape[-1] == features else result[..., :features]).to(dtype)
 
 
 def attend(

@@ -45,7 +45,7 @@ def _attend(
     def with_heads(tensor: Tensor, is_flat: bool) -> Tensor:
         if is_flat and tensor.ndim == 3 and tensor.shape[0] != 1:
             return tensor.unflatten(0, (-1, heads))
-        return tensor[(None,) * (4 - tensor.ndim)]
+        return tensor if tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)]
 
     query, key, value = (with_heads(each.to(dtype), True) for each, dtype in zip(three, dtypes, strict=False))
     others = [with_heads(*each) for each in operands]
@@ -105,6 +105,23 @@ def _can_replace(found: Attention, *, keeps_weights: bool) -> bool:
     return is_alone and not any(_has_effects(node) for node in between if node not in own)
 
 
+def _takes_token_major(node: Any) -> bool:
+    """Whether the code after it can take a result that is stored token by token, and so needs no copy."""
+    result = example(node)
+    if exact.strides(result)[1] == exact.of(result.shape[3]):
+        return True
+
+    def suits(user: Any) -> bool:
+        if (function_of(user), *user.args[1:]) in [("transpose", 1, 2), ("permute", 0, 2, 1, 3)]:
+            return True
+        is_same = function_of(user) in ("reshape", "to") and exact.of(example(user).shape[1]) == exact.of(
+            result.shape[1]
+        )
+        return is_same and example(user).ndim == 4 and _takes_token_major(user)
+
+    return all(suits(user) for user in node.users if function_of(user) != "size")
+
+
 def _erase(node: Node) -> None:
     for user in list(node.users):
         if user in node.users:
@@ -132,7 +149,7 @@ def _replace(found: Attention) -> None:
             str(found.scores),
             found.heads,
             [found.product_dtype, found.product_dtype, found.value_dtype, result.dtype],
-            result.ndim == 4 and exact.strides(result)[1] == exact.of(result.shape[3]),
+            result.ndim == 4 and _takes_token_major(last),
         )
         ours = graph.call_function(_attend, arguments)  # type: ignore[arg-type]
         if result.ndim == 3:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compat.huggingface import _transformers
+from compat.huggingface._forwards import autocast_device
 from compat.huggingface._inside_ops import as_outside_an_op, key_of, module_of
 
 _LEAST_BYTES = {"cpu": 2**22}
@@ -141,7 +142,7 @@ def _slots(module: nn.Module) -> Iterator[Tensor]:
 
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Dynamo traces this in place of the layer's own."""
-    parameters, device = list(self.compat_parameters), hidden_states.device.type
+    parameters, device = list(self.compat_parameters), autocast_device(hidden_states)
     for place, wrapper, adapter in self.compat_adapters:
         parameters[place] = parameters[place] + wrapper.get_delta_weight(adapter)
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

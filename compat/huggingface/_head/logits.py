@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from compat.huggingface._deferred import Deferred
+from compat.huggingface._forwards import autocast_device
 
 # Scaling, soft-capping, casts, shifts and reshapes: each is a method of a tensor, and changes none in place.
 _NOTED = {
@@ -19,8 +20,8 @@ _NOTED = {
 
 def product_dtype(hidden: Tensor) -> torch.dtype:
     """Of a linear layer's result."""
-    is_cast = torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64
-    return torch.get_autocast_dtype(hidden.device.type) if is_cast else hidden.dtype
+    is_cast = torch.is_autocast_enabled(device := autocast_device(hidden)) and hidden.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else hidden.dtype
 
 
 class Change(NamedTuple):

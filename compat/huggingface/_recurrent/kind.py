@@ -94,20 +94,12 @@ class RecurrentKind:
         if refusal.is_lasting:
             self._refusal = refusal.obstacle
 
-    def run(
-        self,
-        block: nn.Module,
-        forward: Any,
-        inputs: Any,
-        stream: Tensor,
-        documents: Sequences | None,
-        users: floor.Checkpoint | None,
-    ) -> Any:
-        """It raises `Refused` before anything has run."""
-        (rows, length), name = stream.shape[:2], cache_name(block)
+    def measure(
+        self, block: nn.Module, forward: Any, inputs: Any, stream: Tensor
+    ) -> tuple[TiledCall, _Block]:
+        """It raises `Refused` if the block fails its trial."""
+        name = cache_name(block)
         assert name
-        if documents is None and _transformers.declares_documents(inputs[1], rows):
-            raise Refused(Obstacle("the call has documents, but no position_ids"), is_lasting=False)
         call = TiledCall(forward, inputs, stream, name)
         key = (*call.signature, *(unbound(each)[0] for each in _functions(block)))
         if key not in self._trials:
@@ -119,7 +111,23 @@ class RecurrentKind:
                 reason = f"it is recurrent, and cannot run in segments ({cause_of(error)})"
                 raise Refused(Obstacle(reason)) from None
         gradients = [each.nbytes for each in block.parameters() if each.requires_grad]
-        self._latest = latest = _Block(self._trials[key], rows, gradients, stream.device.type)
+        self._latest = latest = _Block(self._trials[key], len(stream), gradients, stream.device.type)
+        return call, latest
+
+    def run(
+        self,
+        block: nn.Module,
+        forward: Any,
+        inputs: Any,
+        stream: Tensor,
+        documents: Sequences | None,
+        users: floor.Checkpoint | None,
+    ) -> Any:
+        """It raises `Refused` before anything has run."""
+        rows, length = stream.shape[:2]
+        if documents is None and _transformers.declares_documents(inputs[1], rows):
+            raise Refused(Obstacle("the call has documents, but no position_ids"), is_lasting=False)
+        call, latest = self.measure(block, forward, inputs, stream)
         most = self._most_tokens(latest, rows * length)
         tiling = (documents or Sequences.of_rows(rows, length)).cut(most, stream.device)
         self.tile_tokens = max(tile.tokens for tile in tiling.tiles)

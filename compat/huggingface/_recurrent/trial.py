@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from compat.huggingface._blocks.offload import address
+from compat.huggingface._forwards import autocast_device
 from compat.huggingface._head.logits import product_dtype
 from compat.huggingface._recurrent.state import CannotSplit, States
 from compat.huggingface._recurrent.tiled_call import TiledCall
@@ -44,6 +45,11 @@ class _WithoutDropout(TorchFunctionMode):
         return args[0] if function is F.dropout else function(*args, **kwargs or {})
 
 
+def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
+    tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
+    return (each.untyped_storage() for each in tensors if address(each) is not None)
+
+
 class _Allocations(TorchDispatchMode):
     """It counts what torch's ops return, and so also what a kernel is given to write to."""
 
@@ -54,11 +60,11 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        known = {None, *(address(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))}
-        for each in tree_leaves(result):
-            if isinstance(each, Tensor) and address(each) not in known:
-                known.add(address(each))
-                storage = each.untyped_storage()
+        known = set(map(id, given := list(_storages((args, kwargs)))))
+        for storage in _storages(result):
+            if id(storage) not in known:
+                known.add(id(storage))
+                given.append(storage)
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes())
         self.peak = max(self.peak, self.live)
@@ -84,7 +90,7 @@ def _stream_of(parts: Any) -> Tensor:
 
 
 def _gradients(result: Tensor, inputs: list[Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
-    with torch.autocast(result.device.type, enabled=False):
+    with torch.autocast(autocast_device(result), enabled=False):
         return torch.autograd.grad(result, inputs, gradient, allow_unused=True)
 
 
@@ -125,13 +131,13 @@ def _compare(call: TiledCall, stream: Tensor, mask: Tensor | None) -> int:
     is_wrong = _differ(got, want, tolerance) | wanted[2 * _STRETCH :].any()
     for part in (slice(_STRETCH - _NEAR), slice(_STRETCH - _NEAR, _STRETCH), slice(_STRETCH, None)):
         is_wrong |= _differ(found[part], wanted[part], tolerance)
-    if torch.tensor(False, device=stream.device).logical_or_(is_wrong):
+    if not stream.is_meta and torch.tensor(False, device=stream.device).logical_or_(is_wrong):
         raise CannotSplit("segments do not give its own result")
     return sum(each.nbytes for each in states.values())
 
 
 def _peak(call: TiledCall, stream: Tensor, length: int) -> int:
-    tile, device = _sample(stream, None, length), stream.device.type
+    tile, device = _sample(stream, None, length), autocast_device(stream)
     tokens = stream.detach()[tile.rows[0], tile.columns[0]].requires_grad_()
     # A checkpoint's second run casts the weights anew.
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)

@@ -16,6 +16,8 @@ def total_dtype(dtype: torch.dtype) -> torch.dtype:
 @functools.cache
 def adds_products_in_one_launch(device: torch.device) -> bool:
     """cuBLAS adds a half-precision product to an fp32 matrix, from torch 2.8 and on Ampere or later."""
+    if device.type == "meta":  # a projection, which is for such a GPU
+        return True
     if device.type != "cuda" or torch.version.hip or "dtype_out" not in torch.ops.aten.addmm.overloads():
         return False
     return torch.cuda.get_device_capability(device) >= (8, 0)

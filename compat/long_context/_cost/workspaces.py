@@ -68,6 +68,8 @@ def size(node: Node, result_bytes: int) -> int:
         return _attention(node, name)
     if name.startswith("compat.attention") and read.argument(node, "scores_at_once"):
         return _in_query_blocks(node, name)
+    if name.startswith("compat.attention") and read.tensors(node)[0].is_meta:  # as torch's own call
+        return _attention(node, name)
     if name.startswith("compat.attention") and read.tensors(node)[0].is_cuda:
         # The padding of all rows runs in a second call, whose results are added to those of the first.
         return _attention(node, name) + result_bytes
