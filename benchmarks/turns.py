@@ -45,6 +45,8 @@ def executed_flops() -> int:
         if name in ("mm", "bmm", "addmm", "addmm_"):
             left, right = shapes[1:3] if name.startswith("add") else shapes[:2]
             total += 2 * math.prod(left) * right[-1]
+        elif name == "_grouped_mm" and not any("mm" in child.name for child in event.cpu_children):
+            total += 2 * math.prod(shapes[0]) * shapes[1][-1]
         elif name.startswith("_scaled_dot_product"):
             query, key = shapes[1:3] if "backward" in name else shapes[:2]
             total += 2 * math.prod(query) * key[-2] * (5 if "backward" in name else 2)

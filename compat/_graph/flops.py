@@ -1,6 +1,7 @@
 """Count FLOPs: by torch's formulas, and by ours where it has none that holds on every release."""
 
 import functools
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +60,11 @@ def of_each_row(node: Node) -> int:
 
 def experts(node: Node) -> int:
     """Of their forward, which their backward runs again."""
-    matrices = (hints.shape(each) for each in read.argument(node, "parameters") if read.rank(each) == 3)
+    parameters, factors = (
+        read.argument(node, "parameters"),
+        2 * len(json.loads(read.argument(node, "adapted"))),
+    )
+    matrices = (hints.shape(each) for each in parameters[: len(parameters) - factors] if read.rank(each) == 3)
     return 2 * hints.numel(read.argument(node, "index")) * sum(math.prod(shape[1:]) for shape in matrices)
 
 

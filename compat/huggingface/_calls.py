@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat.huggingface import _step, _structure, _transformers
+from compat.huggingface import _foreign, _step, _structure, _transformers
 from compat.huggingface._arguments import Arguments, names_of
 from compat.huggingface._attention import documents
 from compat.huggingface._blocks.stack import Stack
@@ -52,6 +52,16 @@ class Calls:
         if not torch.is_grad_enabled():
             return self.structure.model.training and self._settings.min_sequence == 1
         return self.structure.model.training and self.latest is not None and self.latest.saves_memory
+
+    def hands_its_logits_to(self, wrapper: nn.Module) -> bool:
+        """Whether no code of the user's lies between the model and `wrapper`, and could change them."""
+        name = next(name for name, each in wrapper.named_modules() if each is self.structure.model)
+        names = name.split(".") if name else []
+        around = [wrapper.get_submodule(".".join(names[:depth])) for depth in range(len(names) + 1)]
+        hooks = (hook for each in around for hook in _foreign.hooks_on(each, _foreign.FORWARD_HOOKS))
+        if _foreign.has_global_hooks() or not all(map(_foreign.is_for_sharding, hooks)):
+            return False
+        return all(_transformers.only_passes_on(each.forward) for each in around)
 
     def would_chunk_the_head(self, inputs: Any) -> bool:
         """If a training step on these inputs had a label for each token."""

@@ -60,8 +60,11 @@ def map_logits(function: Callable[..., Any], model: Any, inputs: Mapping[str, An
         raise ValueError("map_logits needs one model that has been given to compat.huggingface.compile")
     if inputs.get("labels") is not None:
         raise ValueError("map_logits takes the place of the model's loss: leave labels out of the inputs")
-    with per_token.requesting(found[0].structure.model, PerToken(function, tensors)):
-        return model(**inputs)
+    if found[0].hands_its_logits_to(model):
+        with per_token.requesting(found[0].structure.model, PerToken(function, tensors)):
+            return model(**inputs)
+    per_token.answer(PerToken(function, tensors), output := model(**inputs))
+    return output
 
 
 def compile(

@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class Obstacle(NamedTuple):
 
     reason: str
     way: Way = Way.FLOOR
+    # It says nothing of a batch with more tokens.
+    most_tokens: float = math.inf
 
 
 class Need(NamedTuple):

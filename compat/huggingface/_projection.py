@@ -97,7 +97,7 @@ class Projection:
         else:
             kind = Kind(name, self._settings, is_block=True)
         try:
-            if obstacle := kind.obstacle(block):
+            if obstacle := kind.obstacle(block, stream):
                 raise Refused(obstacle)
             stream.requires_grad_()
             if isinstance(kind, RecurrentKind):

@@ -144,6 +144,19 @@ def is_library_code(function: Any) -> bool:
     return True
 
 
+def only_passes_on(forward: Any) -> bool:
+    """Whether a model's forward, down to ours, is that of a library that hands its output on."""
+    while forward is not None:
+        function = getattr(forward, "__func__", forward)
+        module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+        if module.startswith("compat."):
+            return True
+        if module.partition(".")[0] not in {*_LIBRARIES, "deepspeed", "trl"}:
+            return False
+        forward = getattr(function, "__wrapped__", None)
+    return True
+
+
 def is_own_forward(forward: Any) -> bool:
     """False for the forward of TRL or of Liger, which reads the head's weight for a loss of its own."""
     code = getattr(getattr(forward, "__func__", forward), "__code__", None)
@@ -261,8 +274,8 @@ class Experts(NamedTuple):
     layer: nn.Module
     experts_per_token: int
     can_be_traced: bool
-    # For each LoRA that is on: the weight, PEFT's wrapper, and the adapter's name.
-    adapters: list[tuple[nn.Parameter, nn.Module, str]]
+    # For each LoRA that is on: the weight, PEFT's wrapper, and the adapter's name and scaling.
+    adapters: list[tuple[nn.Parameter, nn.Module, str, float]]
 
 
 def experts_in(module: Any, device: torch.device) -> Experts | None:
@@ -270,10 +283,11 @@ def experts_in(module: Any, device: torch.device) -> Experts | None:
     adapters, is_wrapped = [], _is_pefts(module, "ParamWrapper")
     while _is_pefts(module, "ParamWrapper"):
         weight = module.get_base_layer()._parameters.get(module.parameter_name)
-        if module.merged or weight is None or weight.itemsize < 2 or _has_own_forward(module, device):
+        has_factors = hasattr(module, "get_delta_factors") and getattr(weight, "ndim", 0) == 3
+        if module.merged or not has_factors or weight.itemsize < 2 or _has_own_forward(module, device):
             return None
         names = () if module.disable_adapters else module.active_adapters
-        adapters += [(weight, module, name) for name in names if name in module.lora_A]
+        adapters += [(weight, module, name, module.scaling[name]) for name in names if name in module.lora_A]
         module = module.base_layer
     if not {"has_gate", "is_transposed", "config"} <= vars(module).keys():
         return None
@@ -291,6 +305,11 @@ def experts_in(module: Any, device: torch.device) -> Experts | None:
     count = next((each for each in counts if isinstance(each, int)), 8)
     is_grouped = getattr(module.config, "_experts_implementation", None) in ("grouped_mm", "auto")
     return Experts(module, count, is_grouped and not is_wrapped, adapters)
+
+
+def lora_factors(wrapper: Any, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their product, times the scaling, is added to each expert's weight."""
+    return wrapper.get_delta_factors(adapter)[:2]
 
 
 def _keep_cache(_: Any) -> None:

@@ -248,7 +248,11 @@ def splits_of(node):
 
 
 def test_each_op_that_runs_on_chunks_has_a_case():
-    assert {name for name, rule in RULES.items() if rule.signature or rule.reshapes} <= CASES.keys()
+    needs_a_model = "compat.linear_4bit"  # tests/huggingface runs it in chunks
+    assert {name for name, rule in RULES.items() if rule.signature or rule.reshapes} <= {
+        *CASES,
+        needs_a_model,
+    }
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from peak import peak_bytes
 from support.compiling import relative_error
 from support.one_line import CPU, adapted, compiled, warnings_in
@@ -159,3 +160,57 @@ def test_trls_head_gives_trls_results(device, family, is_trained):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert 0 < results[0][-1].mean() < 1
     assert "in slabs" in str(handle)
+
+
+class WithBias(torch.nn.Module):
+    """It also calls the model first on other tokens."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.config = model.config
+        self.model, self.bias = model, torch.nn.Parameter(torch.linspace(-3, 3, model.config.vocab_size))
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        with torch.no_grad():
+            self.model(input_ids=input_ids[:, :10])
+        output = self.model(input_ids=input_ids, attention_mask=attention_mask)
+        output["logits"] = output.logits + self.bias
+        return output
+
+
+def with_a_hook(model):
+    model.register_forward_hook(lambda _, args, output: output.__setitem__("logits", output.logits / 2))
+    return model
+
+
+def with_a_later_forward(model):
+    earlier = model.forward
+
+    def forward(**inputs):
+        (output := earlier(**inputs)).logits.mul_(3)
+        return output
+
+    model.forward = forward
+    return model
+
+
+@pytest.mark.parametrize("wrapped", [WithBias, with_a_hook, with_a_later_forward])
+def test_changes_to_the_logits_after_the_models_forward_count(wrapped, tmp_path):
+    pair = [wrapped(each) for each in compiled(tiny("llama", layers=1))[:2]]
+    assert relative_error(*ours_and_eager(*pair)) < 1e-4
+    settings, results = transformers.TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=True), []
+    for each in pair:
+        each.zero_grad()
+        (loss := transformers.Trainer(each, settings).compute_loss(each, batch())).backward()
+        results.append([loss.detach(), *(weight.grad for weight in each.parameters())])
+    assert relative_error(*results) < 1e-4
+
+
+@pytest.mark.parametrize("keep_logits", [False, True])
+def test_the_function_may_write_to_its_logits_and_the_loss_comes_first(keep_logits):
+    (model, reference, _), (inputs, _) = (
+        compiled(tiny("llama", layers=1), keep_logits=keep_logits),
+        unlabelled(),
+    )
+    output = map_logits(lambda logits: logits.div_(0.7).logsumexp(-1), model, inputs)
+    torch.testing.assert_close(output[0], (reference(**inputs).logits / 0.7).logsumexp(-1))

@@ -9,6 +9,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peak import peak_bytes
 from support.compiling import relative_error
 from support.one_line import (
     CPU,
@@ -220,3 +221,13 @@ def test_tiles_hold_each_token_once_and_in_its_sequences_order(lengths, most):
         else:
             sequences += [row.unique_consecutive().tolist() for row in entries]
     assert sorted(sequences) == [list(range(*each)) for each in itertools.pairwise(starts)]
+
+
+def test_the_trial_does_not_set_the_peak_of_a_short_first_batch(caplog):
+    model, reference, _ = compiled(checkpointed(tiny("granitemoehybrid")), chunk_tokens="auto")
+    inputs = batch("none", 128, rows=1)
+    first, stock = (
+        peak_bytes(lambda each=each: each(**inputs).loss.backward(), CPU) for each in (model, reference)
+    )
+    assert first <= 1.02 * stock
+    assert not warnings_in(caplog)

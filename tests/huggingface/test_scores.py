@@ -195,6 +195,7 @@ def is_without_dense_parts(handle):
 FAMILIES = {
     "gemma2": {"attn_logit_softcapping": 0.5, "initializer_range": 0.2},
     "gpt_oss": {"initializer_range": 0.2},
+    "gemma4_text": {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1},
     "bloom": {},
     "mpt": {},
     "xglm": {},
@@ -210,7 +211,7 @@ def test_a_family_on_batches_of_several_shapes(family, caplog):
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", [pytest.param("gemma2", marks=pytest.mark.slow), "gpt_oss"])
 def test_with_inductors_kernels(device, family):
     model = tiny(family, **FAMILIES[family]).to(device)
     model, reference, handle = compiled(model, backend="inductor", recompute_attention=True)

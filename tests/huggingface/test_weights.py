@@ -10,6 +10,7 @@ from support.one_line import adapted, checkpointed, compiled, peak_of, warnings_
 from support.tiny_models import batch, error, step, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 PLANNED = {"attention saved", "attention recomputed"}
 
 
@@ -62,9 +63,8 @@ def test_a_backward_through_experts_outlives_the_model():
 
 
 def test_lora_on_fused_experts_follows_the_adapters_that_are_on(caplog):
-    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     model, reference, handle = compiled(
-        adapted(tiny("qwen3_moe"), target_modules=["q_proj"], target_parameters=targets)
+        adapted(tiny("qwen3_moe"), lora_alpha=24, target_modules=["q_proj"], target_parameters=EXPERTS)
     )
     assert error(model, reference, batch()) < 1e-4
     assert set(handle.report().blocks) <= PLANNED
@@ -79,6 +79,26 @@ def test_experts_peak_far_below_checkpointing():
     model, reference, _ = compiled(tiny("mixtral", intermediate_size=512), chunk_tokens="auto")
     inputs = batch("none", 2048, rows=1)
     assert peak_of(model, inputs) < 0.3 * peak_of(checkpointed(reference), inputs)
+
+
+@pytest.mark.parametrize(
+    ("has_lora", "tokens"), [(True, 256), pytest.param(False, 1024, marks=pytest.mark.slow)]
+)
+def test_large_experts_on_a_short_batch_peak_no_higher_than_checkpointing(has_lora, tokens):
+    model = tiny("qwen3_moe", layers=1, num_experts=64, num_local_experts=64, moe_intermediate_size=256)
+    if has_lora:
+        model = adapted(model, target_modules=["q_proj"], target_parameters=EXPERTS)
+    model, reference, _ = compiled(checkpointed(model), chunk_tokens="auto")
+    inputs = batch("none", tokens, rows=1)
+    assert peak_of(model, inputs) <= 1.02 * peak_of(reference, inputs)
+
+
+def test_a_tiny_first_batch_does_not_cost_longer_ones_their_plan():
+    model, _, handle = compiled(tiny("gpt_oss", layers=1), chunk_tokens="auto")
+    step(model, batch("none", 2, rows=1))
+    assert handle.report().blocks == {"checkpointed": 1}
+    step(model, batch("none", 256, rows=1))
+    assert set(handle.report().blocks) <= PLANNED
 
 
 def with_dora(model, **settings):
@@ -117,7 +137,7 @@ def test_qlora(tmp_path, device, backend, use_dora, caplog):
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("kind", ["dora", "qlora"])
+@pytest.mark.parametrize("kind", ["dora", pytest.param("qlora", marks=pytest.mark.slow)])
 def test_the_peak_is_half_of_checkpointings(tmp_path, kind):
     model = (
         with_dora(tiny("qwen2", intermediate_size=512))
@@ -129,6 +149,7 @@ def test_the_peak_is_half_of_checkpointings(tmp_path, kind):
     assert peak_of(model, inputs) < 0.5 * peak_of(checkpointed(reference), inputs)
 
 
+@pytest.mark.slow
 def test_8bit_layers_are_right_and_no_worse_than_checkpointing(tmp_path):
     model = adapted(quantized(tmp_path, load_in_8bit=True))
     reference = checkpointed(adapted(quantized(tmp_path, load_in_8bit=True)))

@@ -45,8 +45,15 @@ class Mask(Deferred):
         if name == "to" and not kwargs.get("copy"):  # a device map does this to every input of a block
             like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
             return self._to(like.device, like.dtype)
+        if name == "__getitem__" and self._is_all(args[0]):  # Gemma 4 cuts it before its last layers
+            return self
         # FSDP2 and DeepSpeed ask these.
         return {"requires_grad": False, "detach": self}.get(name, NotImplemented)
+
+    def _is_all(self, index: Any) -> bool:
+        parts = index if isinstance(index, tuple) else (index,)
+        are_slices = all(each is ... or isinstance(each, slice) for each in parts)
+        return are_slices and torch.empty(self.shape, device="meta")[index].shape == self.shape
 
     def _to(self, device: torch.device, dtype: torch.dtype) -> "Mask":
         if (device, dtype) == (self.device, self.dtype):

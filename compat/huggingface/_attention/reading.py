@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from compat._graph import exact
+from compat._graph import exact, hints
 from compat.huggingface._attention.scores import (
     FUNCTIONS,
     SCORES,
@@ -344,6 +344,14 @@ def _one_call(node: Any) -> Attention:
     return dataclasses.replace(found, scores=scores)
 
 
+def _equate(*nodes: Any, dim: int) -> None:
+    """Keys from another block have symbols of their own. Asking adds a guard, and torch then joins them."""
+    sizes = [example(node).shape[dim] for node in nodes if node]
+    for size in sizes[1:]:
+        if isinstance(size, torch.SymInt) and hints.of(size) == hints.of(sizes[0]) != 0:
+            bool(size == sizes[0])
+
+
 def read(node: Any) -> Attention:
     """Of which `node` is the last product, or the only call. It must be of a sequence with itself."""
     name = function_of(node)
@@ -353,6 +361,9 @@ def read(node: Any) -> Attention:
     key, value = _before_repeating(found.key), _before_repeating(found.value)
     if not found.is_key_transposed and _shape(key)[:2] == _shape(value)[:2]:
         found = dataclasses.replace(found, key=key, value=value)
+
+    for dim in (0, -2):
+        _equate(found.query, found.value, found.mask, None if found.is_key_transposed else found.key, dim=dim)
 
     def lead(node: Any) -> tuple[Any, Any]:
         shape = _shape(node)

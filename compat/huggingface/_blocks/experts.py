@@ -4,6 +4,8 @@ A *choice* is a token with one of its experts. They are sorted by expert, so a c
 an expert's gradient is a sum of few terms. The layer's own code runs, with whichever kernels it has.
 """
 
+import functools
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,21 +20,45 @@ _LEAST_BYTES = {"cpu": 2**22}
 _LEAST_BYTES_ON_A_GPU = 2**29
 # Of each matmul's operand and result, as far as eager code holds them at once in its backward.
 _COPIES = 2.5
+# Chunks are for a batch that would take this many times their memory.
+_GAIN = 2
 
 
-def _with_parameters(module: Any, tensors: Iterator[Tensor]) -> Any:
+def _merged(weight: Any, left: Tensor, right: Tensor, scaling: float) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return torch.baddbmm(weight() if callable(weight) else weight, left, right, alpha=scaling)
+
+
+class _MergedWhenRead(dict[str, Any]):
+    """Autograd then takes each merged weight's gradient to the factors before it makes the next."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return value() if callable(value) else value
+
+
+def _with_parameters(module: Any, tensors: Iterator[Any]) -> Any:
     twin = object.__new__(type(module))
     own = {name: None if each is None else next(tensors) for name, each in module._parameters.items()}
     parts = {name: each and _with_parameters(each, tensors) for name, each in module._modules.items()}
-    vars(twin).update(vars(module), _parameters=own, _modules=parts)
+    vars(twin).update(vars(module), _parameters=_MergedWhenRead(own), _modules=parts)
     vars(twin).pop("forward", None)
     return twin
 
 
-def _run(key: Tensor, parameters: Sequence[Tensor], autocast: torch.dtype | None, *inputs: Tensor) -> Tensor:
-    layer = _with_parameters(module_of(key), iter(parameters))
+def _run(
+    key: Tensor, parameters: Sequence[Tensor], adapted: str, autocast: torch.dtype | None, *inputs: Tensor
+) -> Tensor:
+    """For each place and scaling in the JSON `adapted`, LoRA's factors follow the layer's parameters."""
+    places = json.loads(adapted)
+    own: list[Any] = list(parameters[: len(parameters) - 2 * len(places)])
+    factors = iter(parameters[len(own) :])
+    for place, scaling in places:
+        own[place] = functools.cache(
+            functools.partial(_merged, own[place], next(factors), next(factors), scaling)
+        )
     with torch.autocast(inputs[0].device.type, autocast, autocast is not None, cache_enabled=False):
-        return layer.forward(*inputs)
+        return _with_parameters(module_of(key), iter(own)).forward(*inputs)
 
 
 def _chunks(index: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -54,13 +80,14 @@ def _experts(
     weights: Tensor,
     parameters: list[Tensor],
     key: Tensor,
+    adapted: str,
     autocast: torch.dtype | None,
     choices_at_once: int,
     bytes_per_choice: int,
 ) -> Tensor:
     total, weights = _new_total(hidden), weights.reshape(-1, 1)
     for places, tokens, experts in _chunks(index, choices_at_once):
-        terms = _run(key, parameters, autocast, hidden[tokens], experts, weights[places])
+        terms = _run(key, parameters, adapted, autocast, hidden[tokens], experts, weights[places])
         total.index_add_(0, tokens, terms.to(total.dtype))
         del terms
     return total.to(hidden.dtype)
@@ -74,6 +101,7 @@ def _experts_backward(
     weights: Tensor,
     parameters: list[Tensor],
     key: Tensor,
+    adapted: str,
     autocast: torch.dtype | None,
     choices_at_once: int,
     bytes_per_choice: int,
@@ -88,7 +116,7 @@ def _experts_backward(
         for places, tokens, experts in _chunks(index, choices_at_once):
             rows, shares = hidden[tokens].requires_grad_(), weights.reshape(-1, 1)[places].requires_grad_()
             with torch.enable_grad():
-                terms = _run(key, leaves, autocast, rows, experts, shares)
+                terms = _run(key, leaves, adapted, autocast, rows, experts, shares)
             terms.backward(gradient[tokens].to(terms.dtype))
             assert rows.grad is not None
             assert shares.grad is not None
@@ -117,7 +145,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         None,
         of_weights,
         [others.pop(0) if each else None for each in ctx.are_trained],
-        *[None] * 4,
+        *[None] * 5,
     )
 
 
@@ -143,14 +171,22 @@ def _slots(module: nn.Module) -> Iterator[Tensor]:
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Dynamo traces this in place of the layer's own."""
     parameters, device = list(self.compat_parameters), autocast_device(hidden_states)
-    for place, wrapper, adapter in self.compat_adapters:
-        parameters[place] = parameters[place] + wrapper.get_delta_weight(adapter)
+    for wrapper, adapter in self.compat_adapters:
+        parameters += _transformers.lora_factors(wrapper, adapter)
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
-    settings = self.compat_key, autocast, *self.compat_sizes
+    settings = self.compat_key, self.compat_adapted, autocast, *self.compat_sizes
     return torch.ops.compat.experts(rows, top_k_index, top_k_weights, parameters, *settings).view_as(
         hidden_states
     )
+
+
+def _choices_at_once(choices: int, bytes_per_choice: int, gradients: list[int], device: torch.device) -> int:
+    """Each chunk's backward writes whole gradients of the weights. Small chunks would not repay their time,
+    and from the second chunk on they exist beside their sums."""
+    chunk = max(_LEAST_BYTES.get(device.type, _LEAST_BYTES_ON_A_GPU), sum(gradients))
+    worthwhile = _GAIN * (chunk + max(gradients, default=0))
+    return (chunk if choices * bytes_per_choice > worthwhile else worthwhile) // bytes_per_choice + 1
 
 
 def stand_in(module: nn.Module, stream: Tensor, chunk_tokens: Any) -> _transformers.StandIn | None:
@@ -164,20 +200,19 @@ def stand_in(module: nn.Module, stream: Tensor, chunk_tokens: Any) -> _transform
     bytes_per_choice = (
         int(_COPIES * sum(sum(each.shape[1:]) * max(each.itemsize, 2) for each in matrices)) or 1
     )
+    choices = stream.shape[:-1].numel() * found.experts_per_token
     if chunk_tokens == "auto":
-        # Each chunk's backward writes a whole gradient of the weights, which small chunks would not repay.
-        trained = sum(each.nbytes for each in matrices if each.requires_grad or found.adapters)
-        size = (
-            max(_LEAST_BYTES.get(stream.device.type, _LEAST_BYTES_ON_A_GPU), trained) // bytes_per_choice + 1
-        )
+        trained = [each.nbytes for each in matrices if each.requires_grad or found.adapters]
+        size = _choices_at_once(choices, bytes_per_choice, trained, stream.device)
     else:
         size = chunk_tokens * found.experts_per_token
-    if found.can_be_traced and stream.shape[:-1].numel() * found.experts_per_token <= size:
+    if found.can_be_traced and choices <= size:
         return None
     places = {id(each): place for place, each in enumerate(parameters)}
     attributes = {
         "compat_parameters": parameters,
-        "compat_adapters": [(places[id(weight)], *rest) for weight, *rest in found.adapters],
+        "compat_adapters": [each[1:3] for each in found.adapters],
+        "compat_adapted": json.dumps([(places[id(each[0])], float(each[3])) for each in found.adapters]),
         "compat_key": key_of(found.layer),
         "compat_sizes": (size, bytes_per_choice),
     }

@@ -34,6 +34,8 @@ from compat.huggingface._transformers import collector, recorded_inside_blocks
 
 # Of a block's input. Statistics and dropout's masks stay below it, and a whole activation does not.
 _MOST_HELD = 0.9
+# Part of what a plan holds may not grow with the batch, so one that is this many times as long tries again.
+_RETRY = 4
 
 
 def _as_traced(value: Any) -> Any:
@@ -68,7 +70,8 @@ def _call(
 def _above_the_floor(way: Way, stream: Tensor, is_fused: bool, cost: Cost) -> Obstacle | None:
     if cost.held - (cost.attention if way is Way.SAVE else 0) >= _MOST_HELD * stream.nbytes:
         return Obstacle(
-            f"its plan would hold more than a checkpoint: the results of {', '.join(cost.plan.saved)}"
+            f"its plan would hold more than a checkpoint: the results of {', '.join(cost.plan.saved)}",
+            most_tokens=_RETRY * cost.tokens,
         )
     # Dense scores set the peak, and only fusion makes them smaller than in eager mode.
     if cost.has_dense_scores and not is_fused:
@@ -126,7 +129,7 @@ class Kind:
             Way.FLOOR: Need(0, stock, rest[0]),
         } | needs
 
-    def obstacle(self, module: nn.Module) -> Obstacle | None:
+    def obstacle(self, module: nn.Module, stream: Tensor) -> Obstacle | None:
         """What stands against a graph for this module, as things are now."""
         if _foreign.has_global_hooks() or any(_foreign.hooks_inside(module)):
             return Obstacle("it has hooks inside, which could not see into a graph")
@@ -136,7 +139,8 @@ class Kind:
             return Obstacle("other code has taken over torch's functions")
         if any("attentions" in name for name in recorded_inside_blocks()):
             return Obstacle("the call asks for attention's weights, whose gradients a graph would hide")
-        return self._refusals.get(_own_code(module)) if self._refusals else None
+        refusal = self._refusals.get(_own_code(module)) if self._refusals else None
+        return refusal if refusal and stream.shape[:-1].numel() <= refusal.most_tokens else None
 
     def refuse(self, module: nn.Module, refusal: Refused) -> None:
         """Call this once the module's own code has run. If that raises too, the input was at fault."""

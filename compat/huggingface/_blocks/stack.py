@@ -124,12 +124,12 @@ class Stack:
         ]
         return Costs(step.batch, needs, step.head_costs_for(like) if step.head_costs_for else None)
 
-    def _obstacle(self, block: nn.Module, inputs: Any) -> Obstacle | None:
+    def _obstacle(self, block: nn.Module, inputs: Any, stream: Tensor) -> Obstacle | None:
         if obstacle := floor.why_unsafe(block, inputs, UsersCheckpoint.of(block)):
             return obstacle
         if any(isinstance(each, Cache) for each in tree_leaves(inputs)):
             return Obstacle("the call passes a cache or use_cache=True")
-        return self.kinds[block].obstacle(block)
+        return self.kinds[block].obstacle(block, stream)
 
     def _batch(self, step: Step, inputs: Any, stream: Tensor) -> Batch:
         blocks = self._structure.blocks
@@ -140,7 +140,7 @@ class Stack:
             stream.shape[:-1].numel(),
             stream.nbytes,
             not stream.is_cpu and (self._settings.offload or any(map(_transformers.offloads, users))),
-            [self._obstacle(block, inputs) for block in blocks],
+            [self._obstacle(block, inputs, stream) for block in blocks],
             first_trained,
             self._structure.gradients(_gradient_bytes),
             any(users),
@@ -211,7 +211,9 @@ class Stack:
         inputs = args, _with_useful_cache(block, kwargs)
         way = self._planned_way(step, forward, inputs, stream)
         # Asked again, as a hook on an earlier block may have added hooks to this one.
-        obstacle, refusal = self._obstacle(block, inputs), None
+        obstacle, refusal = self._obstacle(block, inputs, stream), None
+        if isinstance(kind, RecurrentKind) and kind.is_too_short(stream) and way.is_planned:
+            way = Way.FLOOR
         if way.is_planned and not obstacle:
             try:
                 with self._offloading(block, inputs, stream):
@@ -281,7 +283,7 @@ class Stack:
         if not step or not step.saves_memory or stream is None:
             return forward.original()(*args, **kwargs)
         assert isinstance(kind, Kind)
-        if not (obstacle := kind.obstacle(norm)):
+        if not (obstacle := kind.obstacle(norm, stream)):
             try:
                 return kind.run(Way.SAVE, norm, forward.original(), (args, kwargs), stream, step, step.notes)
             except Refused as error:

@@ -48,6 +48,8 @@ class PerToken(NamedTuple):
 
     function: Callable[..., Any]
     tensors: Sequence[Tensor]
+    # Whether a call whose tokens are not those of the tensors is left as it is.
+    is_optional: bool = False
 
 
 Loss = CrossEntropy | PerToken

@@ -85,6 +85,8 @@ def answer(request: PerToken, output: Any) -> None:
             "map_logits needs a model that returns logits by name, which return_dict=False does not"
         )
     batch = logits.shape[:-1]
+    if request.is_optional and any(each.shape != batch for each in request.tensors):
+        return
     for each in request.tensors:
         if not isinstance(each, Tensor) or each.shape[: len(batch)] != batch:
             found = tuple(each.shape) if isinstance(each, Tensor) else type(each).__name__
@@ -92,13 +94,19 @@ def answer(request: PerToken, output: Any) -> None:
                 f"the shape of each tensor must start with that of the tokens, {tuple(batch)}: {found}"
             )
     flat = [each.to(logits.device).flatten(0, len(batch) - 1) for each in request.tensors]
+
+    def of_a_copy(chunk: Tensor, *tensors: Tensor) -> Any:
+        """The function may write to it."""
+        return request.function(chunk.clone(), *tensors)
+
     results = NotImplemented
     if isinstance(logits, Logits) and logits.computed is None and keeps_tokens(logits.changes):
         results = logits.loss(logits, PerToken(request.function, flat))
     if results is NotImplemented:
-        results = _in_chunks(request.function, logits.shape[-1], made_real(logits).flatten(0, -2), *flat)
+        results = _in_chunks(of_a_copy, logits.shape[-1], made_real(logits).flatten(0, -2), *flat)
 
     def by_row(result: Any) -> Tensor:
         return _checked(result, batch.numel()).unflatten(0, batch)
 
     output["loss"] = tuple(map(by_row, results)) if isinstance(results, tuple | list) else by_row(results)
+    output.move_to_end("loss", last=False)

@@ -73,9 +73,9 @@ def compute_loss(
         self.label_smoother is not None and not return_outputs and _transformers.smooths_labels(self)
     )
     calls = next(_marks.calls_in(model), None) if is_smoothing and torch.is_grad_enabled() else None
-    if not calls or not calls.would_chunk_the_head(inputs) or labels is None:
+    if not calls or not calls.would_chunk_the_head(inputs) or not calls.hands_its_logits_to(model):
         return original(self, model, inputs, return_outputs, *args, **kwargs)
-    request = PerToken(_log_probs_for_smoothing, (labels, F.pad(labels[:, 1:], (0, 1))))
+    request = PerToken(_log_probs_for_smoothing, (labels, F.pad(labels[:, 1:], (0, 1))), is_optional=True)
     token = _is_smoothing.set(True)
     try:
         with per_token.requesting(calls.structure.model, request):

@@ -80,7 +80,11 @@ class RecurrentKind:
         own = whole if tile >= batch.tokens else Need(held, peak)
         return dict.fromkeys([Way.SAVE, Way.RECOMPUTE, Way.SEGMENTS], own) | {Way.FLOOR: whole}
 
-    def obstacle(self, block: nn.Module) -> Obstacle | None:
+    def is_too_short(self, stream: Tensor) -> bool:
+        """Its trial would take more memory than the batch, which one segment holds anyway."""
+        return self._settings.chunk_tokens == "auto" and stream.shape[:2].numel() < trial.MOST_TOKENS
+
+    def obstacle(self, block: nn.Module, _: Tensor) -> Obstacle | None:
         if cache_name(block) is None:
             return Obstacle("it is recurrent, and takes no cache by which to run it in segments")
         if _foreign.has_global_hooks() or any(_foreign.hooks_inside(block)):

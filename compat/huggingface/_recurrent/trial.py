@@ -24,6 +24,7 @@ from compat.huggingface._snapshot import RandomState, Snapshot
 _STRETCH = 64
 # Scans pad their tokens to a divisor of this.
 _MEASURED = 256
+MOST_TOKENS = 2 * _MEASURED
 # A short convolution reaches no further back.
 _NEAR = 4
 # In half precision a token may go to another expert. A state that is lost gives an error of 1.

@@ -1,5 +1,6 @@
 """Memory that an op holds only while it runs."""
 
+import json
 import math
 from collections.abc import Iterable
 
@@ -46,10 +47,13 @@ def _in_chunks_of_choices(node: Node, name: str) -> int:
     count = -(-choices // read.argument(node, "choices_at_once")) or 1
     chunk = choices // count * read.argument(node, "bytes_per_choice")
     total = 4 * hints.numel(hidden) if hidden.meta["val"].itemsize == 2 else 0
+    parameters = read.argument(node, "parameters")
+    merged = [hints.nbytes(parameters[place]) for place, _ in json.loads(read.argument(node, "adapted"))]
     if "backward" not in name:
-        return total + chunk // 2
-    weights = zip(read.argument(node, "parameters"), read.argument(node, "are_trained"), strict=True)
-    return total + chunk + max((hints.nbytes(each) for each, is_trained in weights if is_trained), default=0)
+        return total + chunk // 2 + sum(merged)
+    weights = zip(parameters, read.argument(node, "are_trained"), strict=True)
+    second = [hints.nbytes(each) for each, is_trained in weights if is_trained and count > 1]
+    return total + chunk + sum(merged) + max([0, *merged, *second])
 
 
 def _sums_in_a_second_buffer(result: torch.Tensor) -> bool:
