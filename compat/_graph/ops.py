@@ -22,6 +22,12 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def uncast(node: Node) -> Node:
+    node = base_of(node)
+    is_cast = read.op_name(node) in ("_to_copy", "prims.convert_element_type")
+    return uncast(node.all_input_nodes[0]) if is_cast else node
+
+
 def is_pure(node: Node) -> bool:
     return rule_of(node).pure or is_view(node)
 

@@ -97,6 +97,7 @@ def test_what_has_no_layout_keeps_the_dense_mask():
     [
         ("gemma3_text", families.FULL),  # windows, and a tied head
         ("mixtral", families.FULL),  # an auxiliary loss
+        ("gemma3n_text", families.FULL),  # it clamps a weight in place
         ("cohere", families.FULL),  # scaled logits
         ("gpt_oss", families.FULL),  # sinks
         (

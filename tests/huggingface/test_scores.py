@@ -11,6 +11,7 @@ from support.cuda_attention import References
 from support.one_line import checkpointed, compiled, packed, peak_of, step_apart, warnings_in
 from support.tiny_models import HEADS, VOCABULARY, WIDTH, WINDOW, batch, error, step, tiny, without_kernels
 
+import compat
 from compat.huggingface._attention import fused, kernels, op
 from compat.huggingface._attention.layout import causal_ranges, lay_out
 from compat.huggingface._attention.rewrite import dense_mask, rewrite
@@ -193,7 +194,7 @@ def is_without_dense_parts(handle):
 
 
 FAMILIES = {
-    "gemma2": {"attn_logit_softcapping": 0.5, "initializer_range": 0.2},
+    "gemma2": {"attention": "eager", "attn_logit_softcapping": 0.5, "initializer_range": 0.2},
     "gpt_oss": {"initializer_range": 0.2},
     "gemma4_text": {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1},
     "bloom": {},
@@ -204,6 +205,8 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_on_batches_of_several_shapes(family, caplog):
+    if family == "gemma4_text" and compat.torch_matches("<2.7"):
+        pytest.skip("Dynamo cannot trace the dict of its shared keys")
     model, reference, handle = compiled(tiny(family, **FAMILIES[family]))
     for inputs in (batch("both"), batch("left", 150, 3)):
         assert error(model, reference, inputs) < 1e-4
@@ -296,6 +299,6 @@ def test_encoders_and_other_heads(family, kind, changes, caplog):
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_the_peak_is_a_fraction_of_checkpointings(family):
-    model, reference, _ = compiled(tiny(family), chunk_tokens="auto")
+    model, reference, _ = compiled(tiny(family, attention="eager"), chunk_tokens="auto")
     inputs = batch("right", 1024, rows=1)
     assert peak_of(model, inputs) < 0.25 * peak_of(checkpointed(reference), inputs)

@@ -15,6 +15,10 @@ from compat.huggingface._inside_ops import as_outside_an_op
 
 # CUDA's kernels want a multiple of this many features.
 _FEATURES = 8
+# Torch 2.6 infers no schema from `list[Tensor]`.
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] operands"
+_RESULTS = "Tensor result, Tensor lse"
+_SETTINGS = "Tensor? pieces, Tensor? ranges, Tensor? seed, str scores, int scores_at_once"
 
 
 def _problem(
@@ -33,7 +37,9 @@ def _problem(
     return Problem(query, key, value, operands, table, ranges, described, 0 if seed is None else int(seed))
 
 
-@torch.library.custom_op("compat::attention", mutates_args=())
+@torch.library.custom_op(
+    "compat::attention", mutates_args=(), schema=f"({_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor)"
+)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -57,7 +63,11 @@ def _attention(
     return result, lse
 
 
-@torch.library.custom_op("compat::attention_backward", mutates_args=())
+@torch.library.custom_op(
+    "compat::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor gradient, {_OPERANDS}, {_RESULTS}, {_SETTINGS}, bool[] are_trained) -> Tensor[]",
+)
 def _attention_backward(
     gradient: Tensor,
     query: Tensor,

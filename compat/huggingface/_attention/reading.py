@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from compat._engine.versions import torch_matches
 from compat._graph import exact, hints
 from compat.huggingface._attention.scores import (
     FUNCTIONS,
@@ -334,6 +335,7 @@ def _one_call(node: Any) -> Attention:
     _expect(type(dropout) in (int, float) and type(scale) in (int, float))
     # For these the CPU has no fused kernel.
     is_unfused = dropout or features != _shape(value)[-1] or (mask and example(mask).requires_grad)
+    is_unfused = is_unfused or (_shape(query)[1] != _shape(key)[1] and torch_matches("<2.7"))
     _expect(_layouts_mask(mask) or (is_unfused and example(query).is_cpu))
     found = Attention((node,), value, dtype, query=query, key=key, product_dtype=dtype)
     hides: Any = (SEES, True) if is_causal else None

@@ -22,6 +22,11 @@ _LEAST_BYTES_ON_A_GPU = 2**29
 _COPIES = 2.5
 # Chunks are for a batch that would take this many times their memory.
 _GAIN = 2
+# Torch 2.6 infers no schema from `list[Tensor]`.
+_ARGUMENTS = (
+    "Tensor hidden, Tensor index, Tensor weights, Tensor[] parameters, Tensor key, str adapted, "
+    "ScalarType? autocast, int choices_at_once, int bytes_per_choice"
+)
 
 
 def _merged(weight: Any, left: Tensor, right: Tensor, scaling: float) -> Tensor:
@@ -73,7 +78,7 @@ def _new_total(hidden: Tensor) -> Tensor:
     return hidden.new_zeros(hidden.shape, dtype=torch.promote_types(hidden.dtype, torch.float32))
 
 
-@torch.library.custom_op("compat::experts", mutates_args=())
+@torch.library.custom_op("compat::experts", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")
 def _experts(
     hidden: Tensor,
     index: Tensor,
@@ -93,7 +98,11 @@ def _experts(
     return total.to(hidden.dtype)
 
 
-@torch.library.custom_op("compat::experts_backward", mutates_args=())
+@torch.library.custom_op(
+    "compat::experts_backward",
+    mutates_args=(),
+    schema=f"(Tensor gradient, {_ARGUMENTS}, bool[] are_trained) -> Tensor[]",
+)
 def _experts_backward(
     gradient: Tensor,
     hidden: Tensor,
@@ -189,7 +198,9 @@ def _choices_at_once(choices: int, bytes_per_choice: int, gradients: list[int], 
     return (chunk if choices * bytes_per_choice > worthwhile else worthwhile) // bytes_per_choice + 1
 
 
-def stand_in(module: nn.Module, stream: Tensor, chunk_tokens: Any) -> _transformers.StandIn | None:
+def stand_in(
+    module: nn.Module, stream: Tensor, chunk_tokens: Any, may_trace: bool
+) -> _transformers.StandIn | None:
     """None for all but a layer of experts. None too if it can be traced, and one chunk holds this batch."""
     if chunk_tokens is None or not (found := _transformers.experts_in(module, stream.device)):
         return None
@@ -206,7 +217,7 @@ def stand_in(module: nn.Module, stream: Tensor, chunk_tokens: Any) -> _transform
         size = _choices_at_once(choices, bytes_per_choice, trained, stream.device)
     else:
         size = chunk_tokens * found.experts_per_token
-    if found.can_be_traced and choices <= size:
+    if may_trace and found.can_be_traced and choices <= size:
         return None
     places = {id(each): place for place, each in enumerate(parameters)}
     attributes = {

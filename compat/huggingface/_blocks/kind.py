@@ -198,7 +198,16 @@ class Kind:
         only_compiles: bool = False,
     ) -> Any:
         """`inputs` are the args and the kwargs. It raises `Refused` before anything has run."""
-        attempt = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles)
+        once = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles)
+
+        def attempt(inputs: Any) -> Any:
+            try:
+                return once(inputs)
+            except CannotCompile:
+                if not self._references.stop_tracing_experts(module, stream):
+                    raise
+            return once(inputs)
+
         args, kwargs = inputs
         has_layouts = any(isinstance(each, Mask) and each.has_layout for each in (*args, *kwargs.values()))
         is_known_to_fail = bool(self._needs_dense_mask) and _own_code(module) in self._needs_dense_mask

@@ -70,7 +70,7 @@ class References:
     """It remembers which functions are kernels."""
 
     def __init__(self, chunk_tokens: Any) -> None:
-        self._chunk_tokens = chunk_tokens
+        self._chunk_tokens, self._may_trace_experts = chunk_tokens, True
         self._are_kernels: dict[tuple[Any, type], bool] = {}
 
     def _is_kernel(self, module: nn.Module, forward: Any, stream: Tensor) -> bool:
@@ -83,9 +83,16 @@ class References:
             )
         return self._are_kernels[key]
 
+    def stop_tracing_experts(self, module: nn.Module, stream: Tensor) -> bool:
+        """Some releases' cannot be compiled in some dtypes. It says whether another try would differ."""
+        has_experts = any(_transformers.experts_in(each, stream.device) for each in module.modules())
+        would_differ = has_experts and self._may_trace_experts
+        self._may_trace_experts = self._may_trace_experts and not has_experts
+        return would_differ
+
     def _stand_in(self, module: nn.Module, stream: Tensor) -> _transformers.StandIn | None:
         return (
-            experts.stand_in(module, stream, self._chunk_tokens)
+            experts.stand_in(module, stream, self._chunk_tokens, self._may_trace_experts)
             or quantized.stand_in(module, stream)
             or _transformers.stand_in_for_dora(module, stream.device)
         )

@@ -15,12 +15,6 @@ def _is_scalar(node: Node) -> bool:
     return read.is_float(node) and hints.numel(node) == 1
 
 
-def _weights(node: Node) -> list[Node]:
-    if read.op_name(node) == "compat.experts":
-        return read.argument(node, "parameters")
-    return read.operands(node)[-1:] if read.op_name(node) in ("mm", "addmm") else []
-
-
 @dataclass(frozen=True)
 class Facts:
     # The nodes that the results need, in order, and what the caller gets.
@@ -34,7 +28,8 @@ class Facts:
         """A block reads its masks and weights again, as under a checkpoint. Copies would dwarf all else."""
         if not self.is_one_block:
             return []
-        weights = read.ancestors(each for node in self.forward for each in _weights(node))
+        products = (node for node in self.forward if read.op_name(node) in ("mm", "addmm"))
+        weights = {ops.uncast(read.operands(node)[-1]) for node in products}
         square = (self.sequence.length,) * 2
         masks = {node for node in self.forward if read.rank(node) >= 3 and hints.shape(node)[-2:] == square}
         return [node for node in weights | masks if node.op == "placeholder"]

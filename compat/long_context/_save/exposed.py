@@ -15,12 +15,6 @@ from compat._graph import hints, ops, read
 from compat.long_context._save.verdict import Verdict
 
 
-def _uncast(node: Node) -> Node:
-    node = ops.base_of(node)
-    is_cast = read.op_name(node) in ("_to_copy", "prims.convert_element_type")
-    return _uncast(node.all_input_nodes[0]) if is_cast else node
-
-
 def _is_dense(node: Node) -> bool:
     """Whether a clone has the same strides."""
     value = node.meta["val"]
@@ -39,13 +33,13 @@ def protect_inputs(
             readers[ops.base_of(source)].append(node)
     mutated = {ops.base_of(n.all_input_nodes[0]) for n in forward[0].graph.nodes if read.is_mutation(n)}
     saved_by_autograd = {
-        _uncast(value)
+        ops.uncast(value)
         for value, nodes in readers.items()
         if any(node not in in_forward and node.op != "output" for node in nodes)
     }
     # Autograd saves the indices only if the table is being trained, and then it is as steady as any weight.
     lookups = [read.operands(node) for node in forward if read.op_name(node) == "embedding"]
-    saved_by_autograd |= {_uncast(table) for table, ids in lookups if _uncast(ids) in saved_by_autograd}
+    saved_by_autograd |= {ops.uncast(table) for table, ids in lookups if ops.uncast(ids) in saved_by_autograd}
     saved_by_autograd.update(steady)
 
     verdicts = dict(verdicts)
