@@ -46,10 +46,9 @@ class Calls:
         self._find_blocks_again()
         return self.structure.parts()
 
-    @property
-    def is_training_with_a_saving(self) -> bool:
-        """For a loss that other code computes just after the decoder's call, with gradients or without."""
-        if not torch.is_grad_enabled():
+    def saves_memory_for(self, hidden: torch.Tensor) -> bool:
+        """For a loss that other code computes of the decoder's result, with gradients or without."""
+        if not hidden.requires_grad:
             return self.structure.model.training and self._settings.min_sequence == 1
         return self.structure.model.training and self.latest is not None and self.latest.saves_memory
 

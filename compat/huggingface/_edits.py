@@ -72,8 +72,8 @@ def _probe_zero3() -> list[list[float]]:
     return compiled(Call(), linear, torch.ones(1, 2, requires_grad=True)).tolist()
 
 
-def _probe_trl() -> str:
-    """Whose code computes the log-probabilities."""
+def _probe_trl() -> bool:
+    """Whether our code computes the log-probabilities."""
     sizes: Any = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
     vars(model.model)[_marks.MARK] = _marks.Mark(
@@ -82,7 +82,7 @@ def _probe_trl() -> str:
     hidden = model.model(input_ids=(ids := torch.zeros(1, 2, dtype=torch.long))).last_hidden_state[0]
     settings = (1.0, 8, None, 1.0, ("log_probs",), None, None)
     results = _transformers.trl_head().apply(hidden, model.lm_head.weight, None, ids[0], *settings)
-    return type(results[0].grad_fn).__name__
+    return hasattr(results[0].grad_fn, "task")
 
 
 PATCHES = (
@@ -113,8 +113,11 @@ PATCHES = (
         name="huggingface_trl",
         summary="TRL's head sets the peak of a model that compat.huggingface has compiled",
         range=">=2.6",
-        edits=(Wrap(f"{_transformers.TRL_HEAD}.apply", trainers.log_probabilities),),
-        probe=Probe(_probe_trl, "_OverSlabsBackward"),
+        edits=(
+            Wrap(f"{_transformers.TRL_HEAD}.forward", trainers.trl_forward),
+            Wrap(f"{_transformers.TRL_HEAD}.backward", trainers.trl_backward),
+        ),
+        probe=Probe(_probe_trl, True),
     ),
     Patch(
         name="huggingface_label_smoothing",

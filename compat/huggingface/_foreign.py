@@ -31,9 +31,14 @@ def hooks_on(module: nn.Module, tables: tuple[str, ...] = FORWARD_HOOKS + BACKWA
         yield from (hook for hook in vars(module)[table].values() if not _transformers.records_outputs(hook))
 
 
+def _is_container(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward and "forward" not in vars(module)
+
+
 def hooks_inside(module: nn.Module) -> Iterator[Any]:
-    """Those that run during its forward. Its own run around that."""
-    return (hook for each in module.modules() if each is not module for hook in hooks_on(each))
+    """Those that run during its forward. Its own run around that, and those of a container never do."""
+    parts = (each for each in module.modules() if each is not module and not _is_container(each))
+    return (hook for each in parts for hook in hooks_on(each))
 
 
 def has_global_hooks() -> bool:

@@ -386,8 +386,9 @@ class TrlHeadCall(NamedTuple):
     score_ids: torch.Tensor | None
 
 
-def trl_head_call(function: Any, args: Sequence[Any], results: Sequence[str]) -> TrlHeadCall | None:
+def trl_head_call(args: Sequence[Any], results: Sequence[str]) -> TrlHeadCall | None:
     """None unless TRL's function is as we know it, with `results` as its first ones."""
+    function = trl_head()
     names = tuple(inspect.signature(function.forward).parameters)[1:]
     optional = getattr(sys.modules[function.__module__], "OPTIONAL_OUTPUTS", ())
     is_known = names == TrlHeadCall._fields and tuple(optional) == tuple(results[1:]) and trl_gathering()

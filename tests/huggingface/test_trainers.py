@@ -116,7 +116,7 @@ def train(kind, is_compiled, resume=None, words=VOCABULARY, **settings):
             handle.remove()
             assert trainer.model_wrapped(input_ids=torch.tensor([[3, 4]])).logits.isfinite().all()
     steps = (entry for entry in trainer.state.log_history if "grad_norm" in entry)
-    logged = [value for entry in steps for key, value in entry.items() if "time" not in key]
+    logged = [value for entry in steps for key, value in sorted(entry.items()) if "time" not in key]
     return logged, max(peaks), str(handle), type(trainer.model_wrapped).__name__
 
 

@@ -45,7 +45,7 @@ def train(kind, backend):
     ]
     if handle and backend != "eager" and kind != "hybrid":
         assert list(handle.report().blocks) == ["attention saved"]
-        assert peak < 2 * 300 * 8000 * 4
+        assert peak < 2 * 300 * 8000 * 4, f"{peak}\n{handle}"
         with pytest.raises(RuntimeError, match=r"gathered.*keep_logits"):
             engine(**inputs).logits.sum()
     return moves

@@ -61,7 +61,14 @@ def _is_dead(node: Node, ignored: Iterable[Node] = ()) -> bool:
 
 def _has_effects(node: Node) -> bool:
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    is_in_place = name.endswith("_") or name in ("iadd", "isub", "imul", "itruediv", "setitem")
+    is_logical = name in ("and_", "or_", "not_")
+    is_in_place = (name.endswith("_") and not is_logical) or name in (
+        "iadd",
+        "isub",
+        "imul",
+        "itruediv",
+        "setitem",
+    )
     is_call = node.op.startswith("call")
     return is_call and (
         is_in_place or "grad" in name or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
@@ -69,15 +76,16 @@ def _has_effects(node: Node) -> bool:
 
 
 def _detach_sizes(graph: Graph) -> None:
-    """Take each size from the graph's inputs, so that asking for that of the scores does not need them."""
-    inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt)]
-    known = {exact.of(example(node)): node for node in inputs}
+    """Take each size from an earlier node that has it, so that asking the scores does not need them."""
+    known: dict[Any, Node] = {}
     for node in graph.nodes:
         is_size = function_of(node) == "getitem" and function_of(node.args[0]) == "size"
         if (is_size or function_of(node) == "size") and isinstance(example(node), int | torch.SymInt):
             size = exact.of(example(node))
             if isinstance(size, int) or size in known:
                 node.replace_all_uses_with(known.get(size, size))
+        elif isinstance(example(node), torch.SymInt):
+            known.setdefault(exact.of(example(node)), node)
 
 
 def _returned_weights(found: Attention) -> list[Node]:

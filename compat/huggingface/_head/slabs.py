@@ -163,17 +163,17 @@ class Task(NamedTuple):
     gathered: Callable[..., Any] = lambda *_: contextlib.nullcontext()
 
 
-class _OverSlabs(torch.autograd.Function):
+class OverSlabs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, task: Task
     ) -> Any:
-        totals, ctx.task = _first_totals(hidden, task.wanted), task
+        totals = _first_totals(hidden, task.wanted)
         for rows, *slab in _slabs(hidden, weight, bias):
             totals = task.kernels[0](
                 Call(), F.linear(hidden, *slab), task.changes, target - rows.start, totals
             )
-        results = _finished(totals, len(weight))
+        results, ctx.task = _finished(totals, len(weight)), task
         # Not the entropy itself, which the caller may overwrite.
         ctx.save_for_backward(hidden, weight, bias, target, totals["lse"], totals.get("entropy"))
         ctx.mark_non_differentiable(*(each for each in results[2:] if each is not None))
@@ -208,7 +208,7 @@ class _OverSlabs(torch.autograd.Function):
 
 def statistics(task: Task, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Statistics:
     """`hidden` has a row for each token, in the product's dtype."""
-    return Statistics(*_OverSlabs.apply(hidden, weight, bias, target, task))
+    return Statistics(*OverSlabs.apply(hidden, weight, bias, target, task))
 
 
 def cross_entropy(

@@ -27,30 +27,34 @@ def _changes(call: _transformers.TrlHeadCall) -> list[Change]:
     return [Change(method, tuple(args), {}) for method, *args in steps if args != [1]]
 
 
-def log_probabilities(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around TRL's head, which sums the weight's gradient in fp32, over large tiles."""
-    calls = None if torch.compiler.is_dynamo_compiling() or len(args) < 2 else _marks.calls_with_head(args[1])
+def trl_forward(original: Callable[..., Any], ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around that of TRL's head, which sums the weight's gradient in fp32, over large tiles."""
     call = (
-        calls
-        and calls.is_training_with_a_saving
-        and _transformers.trl_head_call(cls, args, slabs.Statistics._fields)
+        None
+        if torch.compiler.is_dynamo_compiling() or kwargs
+        else _transformers.trl_head_call(args, slabs.Statistics._fields)
     )
-    if not calls or not call or kwargs or call.support_ids is not None or call.score_ids is not None:
-        return original(cls, *args, **kwargs)
-    hidden = call.hidden.to(product_dtype(call.hidden))
-    if not len(hidden) or hidden.dtype == torch.float64 or torch._C._are_functorch_transforms_active():
-        return original(cls, *args)
+    calls = call and _marks.calls_with_head(call.weight)
+    if not call or not calls or not calls.saves_memory_for(call.hidden):
+        return original(ctx, *args, **kwargs)
+    has_extras = call.support_ids is not None or call.score_ids is not None
+    if has_extras or not len(call.hidden) or call.hidden.dtype == torch.float64:
+        return original(ctx, *args)
     task = slabs.Task(calls.head.slab_kernels, _changes(call), call.outputs, _transformers.trl_gathering())
+    hidden = call.hidden.to(product_dtype(call.hidden))
     try:
-        results, note = (
-            (*slabs.statistics(task, hidden, call.weight, call.bias, call.targets), None),
-            _IN_SLABS,
-        )
+        results, note = (*slabs.OverSlabs.forward(ctx, hidden, *call[1:4], task), None), _IN_SLABS
     except Refused as refusal:
-        results, note = original(cls, *args), f"left to TRL: {refusal.obstacle.reason}"
-    if calls.latest and torch.is_grad_enabled():
+        results, note = original(ctx, *args), f"left to TRL: {refusal.obstacle.reason}"
+    if calls.latest and call.hidden.requires_grad:
         calls.latest.notes.add(NAME, note)
     return results
+
+
+def trl_backward(original: Callable[..., Any], ctx: Any, *gradients: Any, **kwargs: Any) -> Any:
+    if not isinstance(getattr(ctx, "task", None), slabs.Task):
+        return original(ctx, *gradients, **kwargs)
+    return *slabs.OverSlabs.backward(ctx, *gradients)[:3], *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 def _log_probs_for_smoothing(logits: Tensor, labels: Tensor, next_labels: Tensor) -> tuple[Tensor, ...]:
