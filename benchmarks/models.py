@@ -115,9 +115,9 @@ def measure(job: Job, name: str) -> dict[str, Any]:
     gc.collect()
     row = {"mib": peak_bytes(lambda: worker["loss"]().backward(), DEVICE) / 2**20, "flops": executed_flops()}
     if simulated_device.is_simulated():
-        with importlib.import_module("simulated_cuda.device").counting() as counts:
-            timed_step()
-        row["launches"] = counts.launches
+        before = simulated_device.launches()
+        timed_step()
+        row["launches"] = simulated_device.launches() - before
     return row
 
 

@@ -9,6 +9,11 @@ def is_simulated() -> bool:
     return hasattr(ctypes.CDLL(None), COUNTS_SYMBOL)
 
 
+def launches() -> int:
+    """Of kernels, matmuls and copies in this process so far, which are the first four counts."""
+    return sum((ctypes.c_long * 4).in_dll(ctypes.CDLL(None), COUNTS_SYMBOL))
+
+
 def configure() -> None:
     """Switch off what needs a device that computes. On any other device this does nothing."""
     if not is_simulated():
