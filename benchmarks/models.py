@@ -138,7 +138,7 @@ def main() -> None:
             lines.append(
                 f"| {title} | {name} | {peak:.2f} | {flops:.2f} | {row.get('launches', '')} | {time} |"
             )
-    print("\n".join(lines))
+        print("\n".join(lines), flush=True)
 
 
 if __name__ == "__main__":

@@ -94,6 +94,7 @@ def test_large_experts_on_a_short_batch_peak_no_higher_than_checkpointing(has_lo
 
 
 def test_a_tiny_first_batch_does_not_cost_longer_ones_their_plan():
+    pytest.importorskip("transformers", minversion="5.27")  # whose traced experts hold too much
     model, _, handle = compiled(tiny("gpt_oss", layers=1), chunk_tokens="auto")
     step(model, batch("none", 2, rows=1))
     assert handle.report().blocks == {"checkpointed": 1}
