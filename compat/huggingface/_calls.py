@@ -127,10 +127,12 @@ class Calls:
         outer = _step.current(decoder)
         if outer and outer.saves_memory == saves_memory and not outer.entered & {module, decoder}:
             return outer
-        configs = [level.config for level in self.structure.levels]
-        configs += [config.get_text_config() for config in configs]
         return Step(
-            decoder, configs, Notes(self._logged), saves_memory, has_other_inputs=call.has_other_inputs
+            decoder,
+            self.structure.configs,
+            Notes(self._logged),
+            saves_memory,
+            has_other_inputs=call.has_other_inputs,
         )
 
     def _run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from compat.huggingface._plan import Way
-from compat.huggingface._projection import Projection, bytes_of, gradient_bytes, offloading
+from compat.huggingface._projection import Projection, offloading
+from compat.huggingface._structure import gradient_bytes
 from compat.long_context._options import parse_bytes
 from compat.long_context.plan import format_bytes
 
@@ -24,6 +25,10 @@ _ADAMS_MOMENTS = 2
 # The rest is for CUDA's context and the allocator's gaps.
 _USABLE = 0.9
 _TOKEN_STEP, _FIRST_GUESS, _MOST_GUESSES = 1024, 32768, 5
+
+
+def _bytes(weight: torch.Tensor) -> int:
+    return weight.nbytes
 
 
 def _call(plan: str) -> str:
@@ -87,14 +92,14 @@ class _Job:
     def __init__(self, model: Any, rows: int, ranks: int) -> None:
         self._projection, self._ranks = Projection(model), ranks
         self._costs = functools.cache(functools.partial(self._projection.costs, rows))
-        self.weights = sum(map(bytes_of, model.parameters())) // ranks
+        self.weights = sum(map(_bytes, model.parameters())) // ranks
         self._gradients = sum(map(gradient_bytes, model.parameters())) // ranks
         self.optimizer = _ADAMS_MOMENTS * self._gradients
 
     def _gathered(self) -> int:
         """What lies outside the blocks, two blocks' weights, and a copy of one's gradients."""
         structure = self._projection.structure
-        weights, gradients = (structure.gradients(size)[0] for size in (bytes_of, gradient_bytes))
+        weights, gradients = (structure.gradients(size)[0] for size in (_bytes, gradient_bytes))
         return self.weights * self._ranks - sum(weights) + 2 * max(weights) + max(gradients)
 
     def sizes(self, plan: str, tokens: int) -> dict[str, int]:

@@ -23,6 +23,7 @@ from compat.huggingface._notes import Notes
 from compat.huggingface._plan import Batch, Costs, HeadCosts, Need, Way
 from compat.huggingface._recurrent.kind import RecurrentKind
 from compat.huggingface._settings import Settings
+from compat.huggingface._structure import gradient_bytes
 
 
 class _Seen(Exception):
@@ -46,14 +47,6 @@ def _loss(layer: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
     """Written out, as `nll_loss` has no backward on the meta device."""
     logits = layer(hidden).float().flatten(0, 1)
     return -(logits.log_softmax(1) * cross_entropy.is_target(logits, labels.flatten())).sum(1).mean()
-
-
-def bytes_of(weight: Tensor) -> int:
-    return weight.numel() * weight.element_size()
-
-
-def gradient_bytes(weight: Tensor) -> int:
-    return bytes_of(weight) if weight.requires_grad else 0
 
 
 class Projection:
@@ -119,9 +112,7 @@ class Projection:
 
     def costs(self, rows: int, tokens: int, way: Way) -> Costs:
         structure, ids = self.structure, torch.zeros(rows, tokens, dtype=torch.long, device="meta")
-        configs = [level.config for level in structure.levels]
-        configs += [config.get_text_config() for config in configs]
-        step = _step.Step(structure.decoder, configs, Notes(set()), saves_memory=True)
+        step = _step.Step(structure.decoder, structure.configs, Notes(set()), saves_memory=True)
         _edits.apply()
         with _step.running(step):
             calls = self._first_calls(ids)

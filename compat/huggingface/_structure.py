@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from compat.huggingface import _transformers
@@ -30,6 +30,12 @@ class Structure:
     def levels(self) -> list[Any]:
         """The models that a step passes through, from the outermost."""
         return list(dict.fromkeys([self.model, *self.callers, self.decoder]))
+
+    @property
+    def configs(self) -> list[Any]:
+        """Those whose masks are the decoder's."""
+        configs = [level.config for level in self.levels]
+        return configs + [config.get_text_config() for config in configs]
 
     @property
     def is_in_torchs_checkpoints(self) -> bool:
@@ -59,6 +65,12 @@ class Structure:
         uses = sum(each is weight for _, each in self.model.named_parameters(remove_duplicate=False))
         # Beside a tied head's own gradient there are the embedding's and their sum.
         return of_blocks, of_head, others + (2 * of_head if uses > 1 else 0)
+
+
+def gradient_bytes(weight: Tensor) -> int:
+    """On this rank."""
+    shard = getattr(weight, "_local_tensor", weight)
+    return shard.numel() * shard.element_size() if weight.requires_grad else 0
 
 
 def _blocks(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:

@@ -257,7 +257,7 @@ def test_accelerates_cast_and_ddps_walk_compute_nothing(options):
     pytest.importorskip("accelerate")
     for only_logits, share_of_the_logits in run_ranks(under_ddp, options):
         assert only_logits < 3e-2
-        assert share_of_the_logits < 1  # the rest is the weights' gradients and DDP's buckets
+        assert share_of_the_logits < (1 if "static_graph" in options else 0.8)
 
 
 def test_logits_are_refused_once_an_adapter_is_merged_into_a_frozen_head():

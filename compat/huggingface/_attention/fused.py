@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compat.huggingface._attention import kernels
 from compat.huggingface._attention.kernels import Call, Kernel
-from compat.huggingface._attention.layout import Shape
+from compat.huggingface._attention.layout import Shape, visible
 from compat.huggingface._attention.problem import Problem, empty_results, token_major
 from compat.huggingface._attention.schedule import Schedule, Tile, schedule
 
@@ -17,7 +17,7 @@ from compat.huggingface._attention.schedule import Schedule, Tile, schedule
 def _bias(problem: Problem, tile: Tile) -> Tensor:
     count = tile.keys.stop - tile.keys.start
     aligned = slice(tile.keys.start, tile.keys.stop + -count % kernels.ALIGNMENT)
-    sees = problem.sees(tile.rows, tile.queries, aligned)
+    sees = visible(problem.ranges, tile.rows, tile.queries, aligned)
     bias = problem.query.new_full(sees.shape, -torch.inf).masked_fill_(sees, 0)
     return bias[..., :count].expand(-1, problem.query.shape[1], -1, -1)
 

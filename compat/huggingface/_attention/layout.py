@@ -67,6 +67,13 @@ def causal_ranges(is_token: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(first, torch.minimum(positions + 1, first + count)))
 
 
+def visible(ranges: Tensor, rows: slice, queries: slice, keys: slice) -> Tensor:
+    """That part of the mask which `ranges` stands for."""
+    first, end = ranges[:, rows, None, queries, None]
+    places = torch.arange(keys.start, keys.stop, device=ranges.device)
+    return (places >= first).logical_and_(places < end)
+
+
 def unmasked(
     rows: int, length: int, device: torch.device, *, is_causal: bool
 ) -> tuple[tuple[Piece, ...], Tensor]:

@@ -21,11 +21,6 @@ class Problem(NamedTuple):
     # Of dropout.
     seed: int
 
-    def sees(self, rows: slice, queries: slice, keys: slice) -> Tensor:
-        first, end = self.ranges[:, rows, None, queries, None]
-        places = torch.arange(keys.start, keys.stop, device=self.ranges.device)
-        return (places >= first).logical_and_(places < end)
-
 
 def token_major(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     rows, heads, tokens, features = like.shape

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from compat.huggingface._attention.layout import Shape, entries_at_once
+from compat.huggingface._attention.layout import Shape, entries_at_once, visible
 from compat.huggingface._attention.problem import Problem
 from compat.huggingface._attention.schedule import Tile, tiles_of
 from compat.long_context._cost.workspaces import scores_in_a_block
@@ -63,7 +63,9 @@ def _attend(problem: Problem, block: Tile, parts: Sequence[Tensor], generator: t
     (query, key, value, *operands), described = parts, problem.scores
     dtype, by_group = getattr(torch, described.dtype), (*key.shape[:2], -1)
     scores = query.to(dtype).reshape(*by_group, query.shape[3]) @ key.to(dtype).mT
-    scores = described.changed(scores.view(*query.shape[:3], -1), operands, problem.sees(*block[:3]))
+    scores = described.changed(
+        scores.view(*query.shape[:3], -1), operands, visible(problem.ranges, *block[:3])
+    )
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if described.has_sinks:
         scores = torch.cat([scores, operands[-1].expand(*query.shape[:3], 1)], -1)

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from compat._graph import exact
 from compat.huggingface._attention import op, reading
-from compat.huggingface._attention.layout import Layout
+from compat.huggingface._attention.layout import Layout, visible
 from compat.huggingface._attention.reading import Attention, example, function_of
 from compat.huggingface._attention.scores import MaskValues, Scores, name_of
 
@@ -22,9 +22,8 @@ _HARMLESS |= {"zeros", "mean", "detach", "eq", "ne", "logical_not"}
 @torch.library.custom_op("compat::dense_mask", mutates_args=())
 def dense_mask(pieces: Tensor, ranges: Tensor, seen: float, hidden: float, dtype: torch.dtype) -> Tensor:
     """A block's code is traced with this as its mask, so that the graph shows what it does with it."""
-    first, end = ranges[:, :, None, :, None]
-    keys = torch.arange(ranges.shape[2], device=ranges.device)
-    return MaskValues(seen, hidden, name_of(dtype)).dense((keys >= first) & (keys < end))
+    whole = slice(0, ranges.shape[2])
+    return MaskValues(seen, hidden, name_of(dtype)).dense(visible(ranges, slice(None), whole, whole))
 
 
 @dense_mask.register_fake

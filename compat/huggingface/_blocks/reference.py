@@ -85,10 +85,11 @@ class References:
 
     def stop_tracing_experts(self, module: nn.Module, stream: Tensor) -> bool:
         """Some releases' cannot be compiled in some dtypes. It says whether another try would differ."""
-        has_experts = any(_transformers.experts_in(each, stream.device) for each in module.modules())
-        would_differ = has_experts and self._may_trace_experts
-        self._may_trace_experts = self._may_trace_experts and not has_experts
-        return would_differ
+        found = (_transformers.experts_in(each, stream.device) for each in module.modules())
+        if not self._may_trace_experts or not any(found):
+            return False
+        self._may_trace_experts = False
+        return True
 
     def _stand_in(self, module: nn.Module, stream: Tensor) -> _transformers.StandIn | None:
         return (

@@ -26,14 +26,8 @@ from compat.huggingface._recurrent.documents import ARGUMENT, Mixers, Sequences
 from compat.huggingface._recurrent.kind import RecurrentKind
 from compat.huggingface._settings import Settings
 from compat.huggingface._step import STEP, Step
-from compat.huggingface._structure import Structure, is_recurrent
+from compat.huggingface._structure import Structure, gradient_bytes, is_recurrent
 from compat.long_context.plan import format_bytes
-
-
-def _gradient_bytes(weight: Tensor) -> int:
-    """On this rank."""
-    shard = getattr(weight, "_local_tensor", weight)
-    return shard.numel() * shard.element_size() if weight.requires_grad else 0
 
 
 def _is_dense_mask(value: Any, stream: Tensor) -> bool:
@@ -142,7 +136,7 @@ class Stack:
             not stream.is_cpu and (self._settings.offload or any(map(_transformers.offloads, users))),
             [self._obstacle(block, inputs, stream) for block in blocks],
             first_trained,
-            self._structure.gradients(_gradient_bytes),
+            self._structure.gradients(gradient_bytes),
             any(users),
             step.has_dense_mask,
         )
