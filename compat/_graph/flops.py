@@ -72,6 +72,16 @@ def experts_backward(node: Node) -> int:
     return experts(node) * (2 + any(read.argument(node, "are_trained")))
 
 
+def mixer(node: Node) -> int:
+    """Of its linear layers in the forward, which its backward runs again."""
+    tokens = math.prod(hints.shape(read.argument(node, "hidden"))[:2])
+    return tokens * json.loads(read.argument(node, "costs"))["flops_per_token"]
+
+
+def mixer_backward(node: Node) -> int:
+    return mixer(node) * (2 + bool(read.argument(node, "parameters")))
+
+
 def _named(node: Node, *names: str) -> Any:
     """An argument by the first of these names, also of an op that functionalization has wrapped."""
     has_schema = isinstance(node.target, torch._ops.OpOverload)

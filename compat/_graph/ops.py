@@ -1,5 +1,7 @@
 """Questions about a node that its op's rule answers."""
 
+import json
+
 from torch.fx import GraphModule, Node
 
 from compat._graph import read
@@ -38,6 +40,12 @@ def is_matmul(node: Node) -> bool:
 
 def is_linear(node: Node) -> bool:
     return bool(rule_of(node).rows_argument)
+
+
+def is_costly_mixer(node: Node) -> bool:
+    """Its result is saved or recomputed as attention's is."""
+    is_mixer = read.op_name(node) == "compat.mixer"
+    return is_mixer and json.loads(read.argument(node, "costs"))["is_like_attention"]
 
 
 def is_attention(node: Node) -> bool:

@@ -138,6 +138,8 @@ _TABLE = {
     "transformers.grouped_mm_fallback": replace(_MATMUL, flops=flops.product),
     "compat.experts": Rule(Kind.OTHER, pure=True, flops=flops.experts),
     "compat.experts_backward": Rule(Kind.OTHER, flops=flops.experts_backward, repeated_flops=flops.experts),
+    "compat.mixer": Rule(Kind.OTHER, pure=True, flops=flops.mixer),
+    "compat.mixer_backward": Rule(Kind.OTHER, flops=flops.mixer_backward, repeated_flops=flops.mixer),
     "compat.linear_4bit": replace(
         _MATMUL, signature=signatures.of_each_row, flops=flops.of_each_row, rows_argument="rows"
     ),

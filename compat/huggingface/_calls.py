@@ -171,9 +171,11 @@ class Calls:
                 lengths = documents.for_flash_attention(step.documents, call.tokens.device)
                 call.kwargs = lengths | call.kwargs
                 call["attention_mask"] = None
-        has_mixers = step.documents and self.stack.mixers and not call.has_cache and call.takes_any_name
+        has_mixers = step.documents and self.stack.mixers and not call.has_cache
         if step.documents and has_mixers:
-            call.kwargs[ARGUMENT] = Sequences.of_documents(step.documents)
+            step.sequences = Sequences.of_documents(step.documents)
+            if call.takes_any_name:
+                call.kwargs[ARGUMENT] = step.sequences
             step.has_kept_apart = step.has_kept_apart or not has_attention(self.structure.decoder)
         if has_mixers or step.saves_memory:
             self.stack.prepare()
@@ -188,8 +190,11 @@ class Calls:
 
     def _close(self, step: Step, module: nn.Module) -> None:
         if step.documents and (step.has_leaked or not step.has_kept_apart):
-            step.notes.warn(STEP, "this model's packed documents may see each other, as they do without us")
-        elif step.documents:
+            raise ValueError(
+                f"{type(self.structure.model).__name__} cannot keep packed documents apart in this call, "
+                "so they would see each other: give each its own row"
+            )
+        if step.documents:
             step.notes.add(
                 STEP, "packed documents are kept apart, which stock does only with no mask and no cache"
             )

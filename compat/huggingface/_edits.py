@@ -18,6 +18,7 @@ from compat.huggingface._attention.scores import SEES
 from compat.huggingface._calls import Calls
 from compat.huggingface._compiled import Call, Compiled, is_tracing_ours
 from compat.huggingface._head import trainers
+from compat.huggingface._recurrent import selective_scan
 from compat.huggingface._settings import Settings
 from compat.long_context._options import Options
 
@@ -132,9 +133,9 @@ PATCHES = (
 )
 
 
-def apply() -> None:
+def apply(model: nn.Module) -> None:
     """They stay on, since a backward may still need them after `remove()`."""
     # `apply_all(strict=True)` imports what any registered patch edits.
-    for patch in PATCHES:
+    for patch in (*PATCHES, *selective_scan.patches_for(model.modules())):
         if _transformers.is_installed(patch.edits[0].module):
             registry.apply(registry.register(patch).name)

@@ -103,5 +103,5 @@ def compile(
         log.warning(
             "compat: huggingface: this transformers lacks names that we use, so %s", ", and ".join(lost)
         )
-    _edits.apply()
+    _edits.apply(structure.model)
     return Handle(structure, settings)

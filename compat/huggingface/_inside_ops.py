@@ -3,23 +3,24 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def key_of(module: nn.Module) -> Tensor:
-    """An op takes no module, and a number would tie the graph to one block."""
-    _modules[id(module)] = module
-    key = torch.tensor(id(module), device="cpu")
-    vars(key.untyped_storage())["module"] = module  # for a backward that outlives the model
+def key_of(value: Any) -> Tensor:
+    """An op takes no module or other object, and a number would tie the graph to one block."""
+    _objects[id(value)] = value
+    key = torch.tensor(id(value), device="cpu")
+    vars(key.untyped_storage())["object"] = value  # for a backward that outlives the model
     return key
 
 
-def module_of(key: Tensor) -> nn.Module:
-    return _modules[int(key)]
+def behind(key: Tensor) -> Any:
+    return _objects[int(key)]
 
 
 @contextlib.contextmanager

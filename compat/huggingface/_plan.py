@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,8 @@ class Batch:
     gradients: tuple[Sequence[int], int, int]
     is_checkpointed: bool
     has_dense_mask: bool = False
+    # The places of the blocks as they run. Empty if each runs once.
+    order: Sequence[int] = ()
 
 
 class HeadCosts(NamedTuple):
@@ -84,14 +87,27 @@ class Costs:
         batch = self.batch
         return index < batch.first_trained or (not batch.obstacles[index] and bool(self.needs[index]))
 
+    @property
+    def order(self) -> list[int]:
+        """The places of the blocks that have a backward, as they run."""
+        order = self.batch.order or range(len(self.needs))
+        return list(itertools.dropwhile(lambda index: index < self.batch.first_trained, order))
+
     def peak(self, ways: Sequence[Way], *, accumulating: bool = False) -> int:
         """Activations, scratch and, unless they exist already, gradients. An unknown part counts as 0."""
         stream, (of_blocks, of_head, others) = self.batch.stream, self.batch.gradients
         later = 0 if accumulating else sum(of_blocks) + of_head
-        held, peaks = 0, [later + others + 2 * stream]
-        for index in range(self.batch.first_trained, len(ways)):
+        held, peaks, order = 0, [later + others + 2 * stream], self.order
+        first, last = (
+            {index: turn for turn, index in each(list(enumerate(order)))} for each in (reversed, iter)
+        )
+        for turn, index in enumerate(order):
             need = self.needs[index].get(ways[index], Need())
-            later -= 0 if accumulating else of_blocks[index]
+            # The gradients of a block's later runs are summed apart, until its first run's is there.
+            if accumulating and turn == first[index]:
+                later += of_blocks[index]
+            if turn == last[index]:
+                later -= of_blocks[index]
             peaks.append(held + stream + need.peak + max(later - need.backward_room, 0))
             if not self.batch.offloads:
                 held += stream + need.held + need.returned
@@ -101,7 +117,8 @@ class Costs:
     @property
     def peak_of_checkpointing(self) -> int:
         """Of a step that accumulates. It errs low."""
-        at_the_head = len(self.needs) * self.batch.stream + self.head.eager_peak if self.head else 0
+        runs = len(self.batch.order or self.needs)
+        at_the_head = runs * self.batch.stream + self.head.eager_peak if self.head else 0
         return max(at_the_head, self.peak([Way.FLOOR] * len(self.needs), accumulating=True))
 
 

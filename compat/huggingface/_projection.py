@@ -15,7 +15,8 @@ from torch._inductor.virtualized import V
 
 from compat._shadow import shadow
 from compat.huggingface import _edits, _step, _structure
-from compat.huggingface._blocks.kind import Kind, size_key
+from compat.huggingface._blocks.kind import size_key
+from compat.huggingface._blocks.stack import kind_of
 from compat.huggingface._compiled import Call, Compiled, Refused
 from compat.huggingface._forwards import stream_of
 from compat.huggingface._head import cross_entropy, slabs
@@ -84,11 +85,9 @@ class Projection:
     def _needs(self, block: Any, inputs: Any, way: Way, batch: Batch, step: _step.Step) -> dict[Way, Need]:
         name, key, stream = type(block).__name__, size_key(block), stream_of(*inputs)
         assert stream is not None
-        kind: Kind | RecurrentKind
-        if _structure.is_recurrent(block, self.structure.decoder):
-            kind = self._recurrent.setdefault(key, RecurrentKind(name, self._settings, self._keys.count(key)))
-        else:
-            kind = Kind(name, self._settings, is_block=True)
+        kind = kind_of(block, name, self.structure.decoder, self._settings, self._keys.count(key))
+        if isinstance(kind, RecurrentKind):
+            kind = self._recurrent.setdefault(key, kind)
         try:
             if obstacle := kind.obstacle(block, stream):
                 raise Refused(obstacle)
@@ -113,7 +112,7 @@ class Projection:
     def costs(self, rows: int, tokens: int, way: Way) -> Costs:
         structure, ids = self.structure, torch.zeros(rows, tokens, dtype=torch.long, device="meta")
         step = _step.Step(structure.decoder, structure.configs, Notes(set()), saves_memory=True)
-        _edits.apply()
+        _edits.apply(structure.model)
         with _step.running(step):
             calls = self._first_calls(ids)
             stream = stream_of(*calls[self._keys[0]][1])

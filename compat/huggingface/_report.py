@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compat.huggingface._calls import Calls
 from compat.huggingface._head.head import NAME as HEAD
 from compat.huggingface._plan import Way
+from compat.huggingface._recurrent.hybrid import HybridKind
 from compat.huggingface._recurrent.kind import RecurrentKind
 from compat.huggingface._step import STEP, Step
 from compat.long_context.plan import Plan, format_bytes
@@ -97,6 +98,9 @@ def _parts(calls: Calls, step: Step) -> Iterator[Part]:
         is_compiled = (
             any(way.is_planned for way in ways) if ways else bool(kind.graphs and step.ways and not notes)
         )
+        if isinstance(kind, HybridKind) and is_compiled:
+            how = f"in segments of up to {kind.tile_tokens} tokens" if kind.tile_tokens else "whole"
+            notes = (f"its mixers run {how}, with their own kernels", *notes)
         costs = kind.costs[step.has_dense_mask]
         plans = tuple(cost.plan for way, cost in costs.items() if way in ways and cost.plan.sequence)
         yield Part(kind.name, count, is_compiled, kind.graphs, plans, notes)
@@ -122,15 +126,15 @@ def make(calls: Calls) -> Report:
     unknown = [kinds[blocks[n]].name for n in trained if not ways[n].is_planned or not costs.needs[n]]
     if not step.has_spared_logits or costs.head is None or calls.head.cost is None:
         unknown.append(HEAD)
-    if step.repeats_blocks:
-        unknown.append("blocks that run several times")
+    if len(step.order) > len(step.ways):
+        costs = replace(costs, batch=replace(costs.batch, order=step.order))
     if step.has_other_inputs:
         unknown.append("the inputs that are not text")
     if any("dense mask" in note for each in step.notes.by_part.values() for note in each):
         unknown.append("the dense mask")
     assert step.stream
     around = step.batch.tokens * calls.structure.width_around_the_decoder * step.stream[1].itemsize
-    saving = (costs.needs[n] for n in trained if ways[n] is Way.SAVE and costs.needs[n])
+    saving = (costs.needs[n] for n in costs.order if ways[n] is Way.SAVE and costs.needs[n])
     return Report(
         tuple(parts),
         {way.value: count for way, count in Counter(step.ways.values()).items()},

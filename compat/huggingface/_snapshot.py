@@ -47,6 +47,15 @@ class RandomState:
         if self.devices:
             set_device_states(self.devices, self._on_the_devices)
 
+    @contextlib.contextmanager
+    def replayed(self, like: Tensor) -> Iterator[None]:
+        now = RandomState(like)
+        self.apply()
+        try:
+            yield
+        finally:
+            now.apply()
+
 
 def detached(tensor: Tensor) -> Tensor:
     """To hold an activation with its graph would keep both alive for good, as the graph holds the holder."""

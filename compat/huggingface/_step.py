@@ -26,6 +26,7 @@ class Step:
     notes: Notes
     # False in evaluation and for short sequences, where only the documents are ours.
     saves_memory: bool
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     entered: set[torch.nn.Module] = field(default_factory=set)
     # Whether it runs on more than text, as a tower for images does.
     has_other_inputs: bool = False
@@ -37,6 +38,8 @@ class Step:
     head: torch.nn.Module | None = None
     head_costs_for: Callable[[torch.Tensor], HeadCosts] | None = None
     documents: Documents | None = None
+    # The documents as mixers take them.
+    sequences: Any = None
     has_kept_apart: bool = False
     # Whether a mixer has carried its state from one document to the next.
     has_leaked: bool = False
@@ -47,7 +50,8 @@ class Step:
     plan: Plan | None = None
     # How each block ran, by its place. One that cannot go its planned way falls to the floor.
     ways: dict[int, Way] = field(default_factory=dict)
-    repeats_blocks: bool = False
+    # The place of each block that ran. Some models run theirs several times.
+    order: list[int] = field(default_factory=list)
     # While the head's hooks run for a loss: what to call between them, with its forward and its input.
     between_hooks: Callable[..., torch.Tensor] | None = None
     has_spared_logits: bool = False

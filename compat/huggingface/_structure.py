@@ -111,14 +111,5 @@ def find(wrapped: Any) -> Structure:
     return Structure(model, decoder, owners[1:-1] if blocks else [], blocks, norms)
 
 
-def has_convolution(module: nn.Module) -> bool:
-    return any(isinstance(each, nn.Conv1d) for each in module.modules())
-
-
 def has_attention(decoder: Any) -> bool:
     return hasattr(decoder.config.get_text_config(), "num_attention_heads")
-
-
-def is_recurrent(block: nn.Module, decoder: Any) -> bool:
-    """Or convolutional. Dynamo would unroll its loop over tokens, and not finish."""
-    return has_convolution(block) or not has_attention(decoder)

@@ -25,6 +25,8 @@ COMPUTE_LOSS = "transformers.trainer:Trainer.compute_loss"
 LABEL_SMOOTHER = "transformers.trainer_pt_utils:LabelSmoother.__call__"
 TRL_HEAD = "trl.kernels.chunked_logprob:ChunkedLogProbFunction"
 CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
+STATE_ARGUMENTS = (*CACHE_ARGUMENTS, "state")
+SELECTIVE_SCAN = "mamba_selective_scan"
 # What a mask function is given, as far as we read it.
 MASK_ARGUMENTS = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "device"}
 # By these a caller tells kernels where its documents are.
@@ -90,6 +92,15 @@ def attention_of(config: Any) -> str:
 
 def is_block(module: nn.Module) -> bool:
     return _block_class is not None and isinstance(module, _block_class)
+
+
+def is_attention(module: nn.Module) -> bool:
+    """The attention functions read this of each module that calls them."""
+    return hasattr(module, "is_causal")
+
+
+def has_linear_attention(block: nn.Module) -> bool:
+    return "linear_attention" in (getattr(block, name, None) for name in ("layer_type", "block_type"))
 
 
 def block_names(model: Any) -> set[str]:
@@ -266,6 +277,21 @@ def _has_own_forward(module: nn.Module, device: torch.device) -> bool:
     forward = vars(module).get(slot)
     is_the_classs = getattr(forward, "__func__", None) is type(module).forward
     return not (forward is None or is_the_classs or is_hub_kernel(forward))
+
+
+def runs_its_class(module: nn.Module, forward: Any, device: torch.device) -> bool:
+    """Whether `forward` does what that of its class does, and that is a library's."""
+    own = type(module).forward
+    is_plain = getattr(forward, "__func__", None) is own or is_hub_kernel(forward)
+    is_in_place = forward_slot(module) == "forward" or only_moves_inputs(module, device)
+    return is_plain and is_in_place and is_library_code(own)
+
+
+def adapters_in_use(module: Any) -> tuple[str, ...]:
+    """Of one of PEFT's layers."""
+    if "_active_adapter" not in vars(module) or module.disable_adapters or getattr(module, "merged", False):
+        return ()
+    return tuple(module.active_adapters)
 
 
 class Experts(NamedTuple):

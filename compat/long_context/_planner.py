@@ -181,7 +181,8 @@ def choose(options: Options, partitioner: Partitioner, *, fused: bool, caveat: s
             chosen = chosen.noting(caveat, Concern.EVERYONE)
         needed = ops.count_needed_flops(partitioner.joint)
         graphs = Graphs(chosen.step.forward, chosen.step.backward)
-        plan, attention = _describe(chosen, needed), sum(map(hints.nbytes, facts.stream.around_attention))
+        mixers = [*facts.stream.around_attention, *filter(ops.is_costly_mixer, facts.forward)]
+        plan, attention = _describe(chosen, needed), sum(map(hints.nbytes, mixers))
         results, in_backward = sum(map(hints.nbytes, chosen.step.results)), chosen.footprint.backward_peak
         sizes = stock.footprint.peak, attention, results, in_backward
         has_heads = any(len(hints.shape(node)) > 3 for node in stock.step.nodes)

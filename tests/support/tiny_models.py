@@ -64,6 +64,7 @@ _PARTICULAR = {
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "minimax": {"block_size": 32},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [8, 12], "attn_layers": ["local"] * 2}
     | {"local_attn_chunk_length": 32},

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from compat.huggingface import _transformers
 from compat.huggingface._forwards import autocast_device
-from compat.huggingface._inside_ops import as_outside_an_op, key_of, module_of
+from compat.huggingface._inside_ops import as_outside_an_op, behind, key_of
+from compat.huggingface._twins import twin_of
 
 _LEAST_BYTES = {"cpu": 2**22}
 _LEAST_BYTES_ON_A_GPU = 2**29
@@ -43,12 +44,9 @@ class _MergedWhenRead(dict[str, Any]):
 
 
 def _with_parameters(module: Any, tensors: Iterator[Any]) -> Any:
-    twin = object.__new__(type(module))
     own = {name: None if each is None else next(tensors) for name, each in module._parameters.items()}
     parts = {name: each and _with_parameters(each, tensors) for name, each in module._modules.items()}
-    vars(twin).update(vars(module), _parameters=_MergedWhenRead(own), _modules=parts)
-    vars(twin).pop("forward", None)
-    return twin
+    return twin_of(module, {}, {"_parameters": _MergedWhenRead(own), "_modules": parts})
 
 
 def _run(
@@ -63,7 +61,7 @@ def _run(
             functools.partial(_merged, own[place], next(factors), next(factors), scaling)
         )
     with torch.autocast(inputs[0].device.type, autocast, autocast is not None, cache_enabled=False):
-        return _with_parameters(module_of(key), iter(own)).forward(*inputs)
+        return _with_parameters(behind(key), iter(own)).forward(*inputs)
 
 
 def _chunks(index: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

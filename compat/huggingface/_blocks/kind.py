@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from compat.huggingface import _foreign, _step, _transformers
 from compat.huggingface._attention.masks import Mask, MaskInput
 from compat.huggingface._attention.rewrite import rewrite
-from compat.huggingface._blocks.reference import References
+from compat.huggingface._blocks.reference import References, StandIns
 from compat.huggingface._blocks.side_effects import SideEffects, count_differentiable
 from compat.huggingface._compiled import (
     Call,
@@ -129,6 +129,9 @@ class Kind:
             Way.FLOOR: Need(0, stock, rest[0]),
         } | needs
 
+    def is_too_short(self, stream: Tensor) -> bool:
+        return False
+
     def obstacle(self, module: nn.Module, stream: Tensor) -> Obstacle | None:
         """What stands against a graph for this module, as things are now."""
         if _foreign.has_global_hooks() or any(_foreign.hooks_inside(module)):
@@ -155,9 +158,10 @@ class Kind:
         stream: Tensor,
         step: Step | None,
         only_compiles: bool,
+        stand_ins: StandIns,
         inputs: Any,
     ) -> Any:
-        (function, bound), (args, kwargs) = self._references.of(module, forward, stream), inputs
+        (function, bound), (args, kwargs) = self._references.of(module, forward, stream, stand_ins), inputs
         traced = bound[0] if bound and isinstance(bound[0], nn.Module) else module
         call = Call(stream.shape[:-1].numel(), stream.nbytes, only_compiles=only_compiles)
         call.check_graph = lambda graph: self._side_effects.obstacle(
@@ -198,7 +202,21 @@ class Kind:
         only_compiles: bool = False,
     ) -> Any:
         """`inputs` are the args and the kwargs. It raises `Refused` before anything has run."""
-        once = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles)
+        return self._run(way, module, forward, inputs, stream, step, notes, only_compiles, {})
+
+    def _run(
+        self,
+        way: Way,
+        module: nn.Module,
+        forward: Any,
+        inputs: Any,
+        stream: Tensor,
+        step: Step | None,
+        notes: Notes,
+        only_compiles: bool,
+        stand_ins: StandIns,
+    ) -> Any:
+        once = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles, stand_ins)
 
         def attempt(inputs: Any) -> Any:
             try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from compat.huggingface import _transformers
-from compat.huggingface._inside_ops import key_of, module_of
+from compat.huggingface._inside_ops import behind, key_of
 
 
 def _packed(layer: Any) -> tuple[Tensor, Any]:
@@ -19,7 +19,7 @@ def _packed(layer: Any) -> tuple[Tensor, Any]:
 
 
 def _dequantized(key: Tensor) -> Tensor:
-    packed, state = _packed(module_of(key))
+    packed, state = _packed(behind(key))
     return sys.modules["bitsandbytes"].functional.dequantize_4bit(packed.view(-1, 1), state)
 
 
@@ -28,7 +28,7 @@ def _linear(rows: Tensor, key: Tensor, features: int, is_backward: bool) -> Tens
     with torch.autocast(rows.device.type, enabled=False):
         if is_backward:
             return rows @ _dequantized(key).to(rows.dtype)
-        return sys.modules["bitsandbytes"].matmul_4bit(rows.detach().contiguous(), *_packed(module_of(key)))
+        return sys.modules["bitsandbytes"].matmul_4bit(rows.detach().contiguous(), *_packed(behind(key)))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

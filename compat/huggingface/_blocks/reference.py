@@ -1,7 +1,7 @@
 """A module as Dynamo should see it: with its own code in place of kernels, which no plan can look into."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from compat.huggingface import _transformers
 from compat.huggingface._blocks import experts, quantized
 from compat.huggingface._forwards import Args, unbound
+from compat.huggingface._twins import twin_of
 
 _MOVES_DATA = ("empty", "new_empty", "zeros", "clone", "copy_", "detach")
 _SAMPLE_TOKENS, _SAMPLE_WIDTH = 16, 256
+StandIns = Mapping[nn.Module, _transformers.StandIn]
 
 
 class _Arithmetic(TorchDispatchMode):
@@ -59,13 +61,6 @@ def _acts_as_a_kernel(module: nn.Module, forward: Any, like: Tensor) -> bool:
     return not torch.tensor(False, device=like.device).logical_or_(errors.any())
 
 
-def _copy(module: nn.Module, methods: dict[str, Any], attributes: dict[str, Any]) -> nn.Module:
-    twin = object.__new__(type(module))
-    bound = {name: types.MethodType(function, twin) for name, function in methods.items()}
-    vars(twin).update(vars(module), **attributes, **bound)
-    return twin
-
-
 class References:
     """It remembers which functions are kernels."""
 
@@ -98,13 +93,15 @@ class References:
             or _transformers.stand_in_for_dora(module, stream.device)
         )
 
-    def _twin(self, module: nn.Module, stream: Tensor, *, is_root: bool = False) -> nn.Module:
-        """A shallow copy, if anything differs. The module stays as it is, as other calls may use it."""
-        if not is_root and (stand_in := self._stand_in(module, stream)):
-            return _copy(module, *stand_in)
+    def _twin(self, module: nn.Module, stream: Tensor, given: StandIns, *, is_root: bool = False) -> Any:
+        """The module itself, if nothing differs."""
+        if not is_root and (stand_in := given.get(module) or self._stand_in(module, stream)):
+            return twin_of(module, *stand_in)
         changes: dict[str, Any] = {}
         for name, table in _transformers.tables_of_parts(module):
-            twins = {key: None if part is None else self._twin(part, stream) for key, part in table.items()}
+            twins = {
+                key: None if part is None else self._twin(part, stream, given) for key, part in table.items()
+            }
             if any(twins[key] is not part for key, part in table.items()):
                 changes[name] = twins
         forward = vars(module).get("forward")
@@ -114,8 +111,7 @@ class References:
             forward = None
         if not changes and forward is vars(module).get("forward"):
             return module
-        twin = _copy(module, {}, changes)
-        vars(twin).pop("forward", None)
+        twin = twin_of(module, {}, changes)
         if getattr(forward, "__self__", None) is module:
             if forward.__func__ is not type(module).forward:  # type: ignore[union-attr]
                 vars(twin)["forward"] = types.MethodType(forward.__func__, twin)  # type: ignore[union-attr]
@@ -123,11 +119,13 @@ class References:
             vars(twin)["forward"] = forward
         return twin
 
-    def of(self, module: nn.Module, forward: Any, stream: Tensor) -> tuple[Callable[..., Any], Args]:
+    def of(
+        self, module: nn.Module, forward: Any, stream: Tensor, given: StandIns
+    ) -> tuple[Callable[..., Any], Args]:
         """The function to trace in place of `forward`, and its first arguments."""
         function, bound = unbound(forward)
         if not bound or bound[0] is not module:
             return function, bound
         if self._is_kernel(module, forward, stream):
             function = type(module).forward
-        return function, (self._twin(module, stream, is_root=True),)
+        return function, (self._twin(module, stream, given, is_root=True),)

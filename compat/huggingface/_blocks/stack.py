@@ -23,10 +23,12 @@ from compat.huggingface._head.logits import product_dtype
 from compat.huggingface._notes import Notes
 from compat.huggingface._plan import Batch, Costs, Obstacle, Way
 from compat.huggingface._recurrent.documents import ARGUMENT, Mixers, Sequences
+from compat.huggingface._recurrent.hybrid import HybridKind
 from compat.huggingface._recurrent.kind import RecurrentKind
+from compat.huggingface._recurrent.mixers import is_recurrent, needs_a_graph
 from compat.huggingface._settings import Settings
 from compat.huggingface._step import STEP, Step
-from compat.huggingface._structure import Structure, gradient_bytes, is_recurrent
+from compat.huggingface._structure import Structure, gradient_bytes
 from compat.long_context.plan import format_bytes
 
 
@@ -42,7 +44,25 @@ def _own_forward(forward: Forward) -> Callable[..., Any]:
 
 
 def _applies(block: nn.Module, _: Args, kwargs: Kwargs) -> bool:
-    return is_training(block) or ARGUMENT in kwargs
+    step = _step.current()
+    return is_training(block) or ARGUMENT in kwargs or (step is not None and step.sequences is not None)
+
+
+def _documents(step: Step | None, kwargs: Kwargs) -> Sequences | None:
+    """Some decoders hand no arguments on. Another's checkpoint would run the block again without them."""
+    if (given := kwargs.pop(ARGUMENT, None)) or step is None or step.sequences is None:
+        return given
+    may_run_again = step.has_gradients and (_foreign.has_saved_tensor_hooks() or not torch.is_grad_enabled())
+    return None if may_run_again else step.sequences
+
+
+def kind_of(
+    block: nn.Module, name: str, decoder: Any, settings: Settings, count: int
+) -> Kind | RecurrentKind:
+    """For `count` blocks of one class and size."""
+    if not is_recurrent(block, decoder):
+        return Kind(name, settings, is_block=True)
+    return (HybridKind if needs_a_graph(block) else RecurrentKind)(name, settings, count)
 
 
 def _with_useful_cache(block: nn.Module, kwargs: Kwargs) -> Kwargs:
@@ -72,11 +92,13 @@ class Stack:
         self.kinds = self._sort([*structure.blocks, *structure.norms])
         self._forwards = {block: Forward(block, self._run_block, _applies) for block in self._places}
         self.mixers = {
-            block: Mixers(block) for block in self._places if isinstance(self.kinds[block], RecurrentKind)
+            block: Mixers(block) for block in self._places if is_recurrent(block, structure.decoder)
         }
         self._forwards |= {norm: Forward(norm, self._run_norm) for norm in structure.norms}
         # By kind and reason: what a block that runs as before was seen to keep, for each byte of its input.
         self._kept: dict[tuple[str, str], float] = {}
+        # Of the latest step that ran some block twice.
+        self._order: list[int] = []
 
     def _sort(self, modules: list[nn.Module]) -> dict[nn.Module, Kind | RecurrentKind]:
         kinds: dict[Any, Kind | RecurrentKind] = {}
@@ -86,11 +108,10 @@ class Stack:
                 names[name := type(module).__name__] += 1
                 if names[name] > 1:
                     name += f"_{names[name]}"
-                is_block = module in self._places
-                if is_block and is_recurrent(module, self._structure.decoder):
-                    kinds[key] = RecurrentKind(name, self._settings, counts[key])
+                if module in self._places:
+                    kinds[key] = kind_of(module, name, self._structure.decoder, self._settings, counts[key])
                 else:
-                    kinds[key] = Kind(name, self._settings, is_block=is_block)
+                    kinds[key] = Kind(name, self._settings, is_block=False)
         return {module: kinds[size_key(module)] for module in modules}
 
     def prepare(self) -> None:
@@ -139,6 +160,7 @@ class Stack:
             self._structure.gradients(gradient_bytes),
             any(users),
             step.has_dense_mask,
+            tuple(self._order),
         )
 
     def _make_plan(self, step: Step, forward: Forward, inputs: Any, stream: Tensor) -> None:
@@ -148,7 +170,7 @@ class Stack:
         step.batch = self._batch(step, inputs, stream)
         step.stream = stream.shape, product_dtype(stream), stream.device
         is_new = isinstance(kind, Kind) and not kind.costs[step.has_dense_mask]
-        is_open = not step.batch.obstacles[self._places[block]]
+        is_open = not step.batch.obstacles[self._places[block]] and not kind.is_too_short(stream)
         if is_new and is_open and _plan.depends_on_costs(self.costs(step), *limits):
             assert isinstance(kind, Kind)
             with contextlib.suppress(Refused):
@@ -192,7 +214,7 @@ class Stack:
     def _run_block(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         block, stream = forward.module, stream_of(args, kwargs)
         step = _step.current(self._structure.decoder)
-        documents: Sequences | None = kwargs.pop(ARGUMENT, None)
+        documents = _documents(step, kwargs)
         if step and step.documents and block in self.mixers:
             step.has_leaked = step.has_leaked or not documents or not self.mixers[block].are_all_known
         own = plain = _own_forward(forward)
@@ -206,7 +228,7 @@ class Stack:
         way = self._planned_way(step, forward, inputs, stream)
         # Asked again, as a hook on an earlier block may have added hooks to this one.
         obstacle, refusal = self._obstacle(block, inputs, stream), None
-        if isinstance(kind, RecurrentKind) and kind.is_too_short(stream) and way.is_planned:
+        if kind.is_too_short(stream) and way.is_planned:
             way = Way.FLOOR
         if way.is_planned and not obstacle:
             try:
@@ -214,6 +236,8 @@ class Stack:
                     if isinstance(kind, RecurrentKind):
                         way, users = Way.SEGMENTS, UsersCheckpoint.of(block)
                         result = kind.run(block, plain, inputs, stream, documents, users)
+                    elif isinstance(kind, HybridKind):
+                        result = kind.run(way, block, plain, inputs, stream, step, notes, documents=documents)
                     else:
                         result = kind.run(way, block, own, inputs, stream, step, notes)
             except Refused as error:
@@ -238,7 +262,9 @@ class Stack:
         if refusal:
             kind.refuse(block, refusal)
         if step:
-            step.repeats_blocks = step.repeats_blocks or self._places[block] in step.ways
+            step.order.append(self._places[block])
+            if len(step.order) > len(step.ways) + (self._places[block] not in step.ways):
+                self._order = step.order
             step.ways[self._places[block]] = way
         return result
 

@@ -1,21 +1,22 @@
 """Keep packed documents apart in mixers, by giving each a row of its own."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from compat.huggingface import _foreign, _transformers
 from compat.huggingface._attention.documents import Documents
+from compat.huggingface._compiled import Refused
 from compat.huggingface._forwards import Args, Forward, Kwargs, stream_of
+from compat.huggingface._plan import Obstacle
 from compat.huggingface._recurrent import tiles
+from compat.huggingface._recurrent.mixers import mixers_in, slot_of, state_name, without_states
 from compat.huggingface._recurrent.tiled_call import TiledCall
-from compat.huggingface._structure import has_convolution
 
 # The decoder hands it to each block, so a checkpoint of other people's around a block keeps it too.
 ARGUMENT = "compat_sequences"
@@ -49,17 +50,11 @@ class Sequences:
 _apart: ContextVar[Sequences | None] = ContextVar("sequences", default=None)
 
 
-def cache_name(module: nn.Module) -> str | None:
-    """The argument by which it takes a cache."""
-    names = inspect.signature(type(module).forward).parameters
-    return next((name for name in _transformers.CACHE_ARGUMENTS if name in names), None)
-
-
-def _mixers(module: nn.Module) -> Iterator[nn.Module | None]:
-    """Around each convolution, the nearest module that takes a cache. `None` for one that has none."""
-    for child in filter(has_convolution, module.children()):
-        inner = [None] if isinstance(child, nn.Conv1d) else list(_mixers(child))
-        yield from [child] if None in inner and cache_name(child) else inner
+def sequences_of(stream: Tensor, kwargs: Kwargs, documents: Sequences | None) -> Sequences:
+    """Of a block's call that is to run in segments."""
+    if documents is None and _transformers.declares_documents(kwargs, len(stream)):
+        raise Refused(Obstacle("the call has documents, but no position_ids"), is_lasting=False)
+    return documents or Sequences.of_rows(*stream.shape[:2])
 
 
 def _has_documents(*_: Any) -> bool:
@@ -80,28 +75,29 @@ def _run_mixer(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
     assert sequences
     if stream is None or stream.shape[:2] != sequences.shape:
         raise ValueError(f"{type(mixer).__name__} cannot keep packed documents apart: give each its own row")
-    name = cache_name(mixer)
-    assert name
-    place = list(inspect.signature(type(mixer).forward).parameters).index(name) - 1
+    slot = slot_of(state_name(mixer), mixer, args)
+    pasts = [args[slot]] if isinstance(slot, int) else map(kwargs.get, _transformers.STATE_ARGUMENTS)
     # Ranks have different documents, and must gather a weight equally often.
     most = None if any(_foreign.hooks_inside(mixer)) else stream.shape[:2].numel()
+    uncached = kwargs | ({"use_cache": False} if "use_cache" in kwargs else {})
     with _keeping_apart(None):
-        if (args[place] if place < len(args) else kwargs.get(name)) is not None:
-            with torch.no_grad():  # for the cache, from which generating may go on
-                forward.original()(*args, **kwargs)
-        args = tuple(None if index == place else each for index, each in enumerate(args))
-        return TiledCall(forward.original(), (args, kwargs), stream, name)(
-            sequences.cut(most, stream.device), stream
-        )
+        call = TiledCall(without_states(mixer, forward.original()), (args, uncached), stream, slot)
+        result = call(sequences.cut(most, stream.device), stream)
+        if all(each is None for each in pasts):
+            return result
+        with torch.no_grad():  # for the cache, from which generating may go on
+            whole = forward.original()(*args, **kwargs)
+    if not isinstance(result, tuple):
+        return result
+    return tuple(state if each is None else each for each, state in zip(result, whole, strict=True))
 
 
 class Mixers:
     """Those of one block."""
 
     def __init__(self, block: nn.Module) -> None:
-        found = list(_mixers(block))
-        self.are_all_known = bool(found) and None not in found
-        self._forwards = [Forward(each, _run_mixer, _has_documents) for each in found if each is not None]
+        self._forwards = [Forward(each, _run_mixer, _has_documents) for each in mixers_in(block)]
+        self.are_all_known = bool(self._forwards)
 
     def run_apart(
         self, sequences: Sequences, forward: Callable[..., Any], /, *args: Any, **kwargs: Any

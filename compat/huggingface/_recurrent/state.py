@@ -1,5 +1,8 @@
 """The cache that carries a mixer's state from one segment to the next, with its gradient."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +22,8 @@ class StateCache:
 
     def __init__(self, states: States) -> None:
         self.states = dict(states)
+        self._latest: Tensor | None = None
+        self._parts_taken = 0
 
     def update(self, *_: Any, **__: Any) -> NoReturn:
         raise CannotSplit("it has attention beside its mixer")
@@ -39,7 +44,15 @@ class StateCache:
         return conv_states
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self.states.get(("recurrence", layer_idx, state_idx))
+        self._latest, self._parts_taken = self.states.get(("recurrence", layer_idx, state_idx)), 0
+        return self._latest
+
+    def next_part_of_the_state(self, shape: torch.Size) -> Tensor | None:
+        """Of the one that was asked for last. A mixer may scan its heads one by one."""
+        if self._latest is None:
+            return None
+        self._parts_taken += 1
+        return self._latest.reshape(shape[0], -1, *shape[1:])[:, self._parts_taken - 1]
 
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
         kept = self.states["recurrence", layer_idx, state_idx] = recurrent_states.clone()
@@ -50,3 +63,20 @@ class StateCache:
 
     def is_recording_past(self, *_: Any) -> bool:
         return False
+
+
+_in_use: ContextVar[StateCache | None] = ContextVar("cache", default=None)
+
+
+def in_use() -> StateCache | None:
+    """For a function that is not given the cache."""
+    return None if torch.compiler.is_dynamo_compiling() else _in_use.get()
+
+
+@contextlib.contextmanager
+def using(cache: StateCache) -> Iterator[None]:
+    token = _in_use.set(cache)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from compat.huggingface import _transformers
 from compat.huggingface._deferred import Deferred
 from compat.huggingface._forwards import Args, Kwargs
-from compat.huggingface._recurrent.state import CannotSplit, StateCache, States
+from compat.huggingface._recurrent.state import CannotSplit, StateCache, States, using
 from compat.huggingface._recurrent.tiles import Tile, Tiling
 
 # Of a function, and of a tile's tokens and states: the function's result.
@@ -22,7 +22,7 @@ class _Stream:
     """Marks the place of the call's input, which only the tiles' checkpoints may hold."""
 
 
-class _OfTheWholeBatch:
+class OfTheWholeBatch:
     """Stands for a tensor that fits no tile, such as attention's mask. Code that uses it raises."""
 
 
@@ -51,12 +51,16 @@ def plainly(function: Callable[..., Any], tokens: Tensor, states: States) -> Any
 
 
 class TiledCall:
-    """`cache_name` is the argument by which `forward` takes a cache."""
+    """`cache` is the name or the place of the argument by which `forward` takes a cache."""
 
     def __init__(
-        self, forward: Callable[..., Any], inputs: tuple[Args, Kwargs], stream: Tensor, cache_name: str
+        self,
+        forward: Callable[..., Any],
+        inputs: tuple[Args, Kwargs],
+        stream: Tensor,
+        cache: str | int | None,
     ) -> None:
-        self._forward, self._cache_name, self._shape = forward, cache_name, stream.shape[:2]
+        self._forward, self._cache, self._shape = forward, cache, stream.shape[:2]
         args, kwargs = inputs
         # The tiles take the place of these.
         dropped = (*_transformers.PACKING_ARGUMENTS, *_transformers.CACHE_ARGUMENTS)
@@ -71,7 +75,7 @@ class TiledCall:
     def _marked(self, stream: Tensor, value: Tensor) -> Any:
         if value is stream:
             return _Stream()
-        return value if self._has_tokens(value) or self._shape[1] not in value.shape else _OfTheWholeBatch()
+        return value if self._has_tokens(value) or self._shape[1] not in value.shape else OfTheWholeBatch()
 
     @property
     def signature(self) -> tuple[Any, ...]:
@@ -90,9 +94,12 @@ class TiledCall:
         args, kwargs = tree_map(of_the_tile, self._inputs)
         cache = StateCache(states)
         # With no cache, a mixer may take a kernel that does more at once.
-        if tile.takes_state or tile.gives_state:
-            kwargs[self._cache_name] = cache
-        with _transformers.recording(self._recorded) as recorded:
+        given = cache if tile.takes_state or tile.gives_state else None
+        if isinstance(self._cache, int):
+            args = (*args[: self._cache], given, *args[self._cache + 1 :])
+        elif self._cache:
+            kwargs[self._cache] = given
+        with _transformers.recording(self._recorded) as recorded, using(cache):
             result = self._forward(*args, **kwargs)
         parts = tree_map_only(Tensor, functools.partial(_part, tile), (result, recorded))
         return parts, cache.states if tile.gives_state else {}

@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from compat.huggingface._blocks.offload import address
+from compat.huggingface._compiled import Refused, cause_of
 from compat.huggingface._forwards import autocast_device
 from compat.huggingface._head.logits import product_dtype
+from compat.huggingface._plan import Obstacle
 from compat.huggingface._recurrent.state import CannotSplit, States
 from compat.huggingface._recurrent.tiled_call import TiledCall
 from compat.huggingface._recurrent.tiles import Tile
@@ -46,6 +48,12 @@ class _WithoutDropout(TorchFunctionMode):
         return args[0] if function is F.dropout else function(*args, **kwargs or {})
 
 
+@contextlib.contextmanager
+def _without_dropout() -> Iterator[None]:
+    with _WithoutDropout():
+        yield
+
+
 def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
     tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
     return (each.untyped_storage() for each in tensors if address(each) is not None)
@@ -73,7 +81,7 @@ class _Allocations(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(block: nn.Module, stream: Tensor) -> Iterator[None]:
+def leaving_no_trace(block: nn.Module, stream: Tensor) -> Iterator[None]:
     random_state, snapshot = RandomState(stream), Snapshot(block.modules(), stream.nbytes)
     try:
         # Past any checkpoint around the block, whose second run would not make this trial.
@@ -86,8 +94,26 @@ def _leaving_no_trace(block: nn.Module, stream: Tensor) -> Iterator[None]:
         random_state.apply()
 
 
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """A trial that fails in any way leaves the block to its own code."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise Refused(Obstacle(f"it is recurrent, and cannot run in segments ({cause_of(error)})")) from None
+
+
+def padding_mask(kwargs: dict[str, Any]) -> Tensor | None:
+    masks = (value for name, value in kwargs.items() if name.endswith("mask"))
+    return next((each for each in masks if isinstance(each, Tensor) and each.ndim == 2), None)
+
+
 def _stream_of(parts: Any) -> Tensor:
-    return next(each for each in tree_leaves(parts) if isinstance(each, Tensor))
+    """A tile's results, side by side."""
+    results = [each for each in tree_leaves(parts[0]) if isinstance(each, Tensor) and each.requires_grad]
+    return torch.cat([each.flatten(1) for each in results], 1) if len(results) > 1 else results[0]
 
 
 def _gradients(result: Tensor, inputs: list[Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
@@ -109,7 +135,30 @@ def _sample(stream: Tensor, mask: Tensor | None, count: int) -> Tile:
     return Tile(places // length, places % length, count)
 
 
-def _compare(call: TiledCall, stream: Tensor, mask: Tensor | None) -> int:
+def _on_a_sample(call: TiledCall, stream: Tensor, mask: Tensor | None, count: int) -> tuple[Tensor, Any]:
+    tile = _sample(stream, mask, count)
+    tokens = stream.detach()[tile.rows[0], tile.columns[0]].requires_grad_()
+    return tokens, call.on_tile(tile, tokens, {})[0]
+
+
+def rehearse(call: TiledCall, stream: Tensor, mask: Tensor | None) -> None:
+    with torch.no_grad():
+        _on_a_sample(call, stream, mask, _STRETCH + 1)
+
+
+def leaves(call: TiledCall, stream: Tensor) -> set[int]:
+    """The ids of the tensors that get a gradient from the call."""
+    pending: list[Any] = [_stream_of(_on_a_sample(call, stream, None, _NEAR)[1]).grad_fn]
+    seen = set(pending)
+    while pending:
+        sources = {node for node, _ in pending.pop().next_functions if node} - seen
+        seen |= sources
+        pending += sources
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+@_without_dropout()
+def compare(call: TiledCall, stream: Tensor, mask: Tensor | None) -> int:
     """The bytes of the state. The block must hand its whole past on in that, and never look ahead.
 
     The gradient that reaches earlier tokens has passed through the state alone, so it shows a lost state
@@ -137,8 +186,8 @@ def _compare(call: TiledCall, stream: Tensor, mask: Tensor | None) -> int:
     return sum(each.nbytes for each in states.values())
 
 
-def _peak(call: TiledCall, stream: Tensor, length: int) -> int:
-    tile, device = _sample(stream, None, length), autocast_device(stream)
+def _peak(call: TiledCall, stream: Tensor, length: int, gives_state: bool) -> int:
+    tile, device = _sample(stream, None, length)._replace(gives_state=gives_state), autocast_device(stream)
     tokens = stream.detach()[tile.rows[0], tile.columns[0]].requires_grad_()
     # A checkpoint's second run casts the weights anew.
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -148,11 +197,6 @@ def _peak(call: TiledCall, stream: Tensor, length: int) -> int:
     return allocations.peak
 
 
-def run(block: nn.Module, call: TiledCall, stream: Tensor, mask: Tensor | None) -> Sizes:
-    """It raises if the block cannot run in segments. `mask` is the padding mask."""
-    with _leaving_no_trace(block, stream):
-        with _WithoutDropout():
-            state = _compare(call, stream, mask)
-        shorter, longer = (_peak(call, stream, _MEASURED * factor) for factor in (1, 2))
-    per_token = max(longer - shorter, 0) / _MEASURED
-    return Sizes(per_token, max(2 * shorter - longer, 0), state)
+def measure(call: TiledCall, stream: Tensor, state: int) -> Sizes:
+    shorter, longer = (_peak(call, stream, _MEASURED * factor, state > 0) for factor in (1, 2))
+    return Sizes(max(longer - shorter, 0) / _MEASURED, max(2 * shorter - longer, 0), state)

@@ -56,6 +56,19 @@ def _in_chunks_of_choices(node: Node, name: str) -> int:
     return total + chunk + sum(merged) + max([0, *merged, *second])
 
 
+def _in_segments(node: Node, name: str, result_bytes: int) -> int:
+    """A segment's activations. Beside them are the parts of the result, or a weight's second gradient."""
+    costs = json.loads(read.argument(node, "costs"))
+    tokens = math.prod(hints.shape(read.argument(node, "hidden"))[:2])
+    segment = min(costs["most_tokens"] or tokens, tokens // costs["segments"])
+    scratch = segment * costs["bytes_per_token"] + costs["fixed_bytes"]
+    if "backward" not in name:
+        return max(scratch // 2, result_bytes)
+    return scratch + (
+        max(map(hints.nbytes, read.argument(node, "parameters")), default=0) if segment < tokens else 0
+    )
+
+
 def _sums_in_a_second_buffer(result: torch.Tensor) -> bool:
     """oneDNN does, in fp32, on a processor with no instructions for bf16."""
     return (
@@ -83,6 +96,8 @@ def size(node: Node, result_bytes: int) -> int:
         return _attention(node, name) // hints.shape(node)[0] + piece_bytes * (2 if "backward" in name else 1)
     if name.startswith("compat.experts"):
         return _in_chunks_of_choices(node, name)
+    if name.startswith("compat.mixer"):
+        return _in_segments(node, name, result_bytes)
     if name == "compat.linear_4bit":  # the dequantized weight
         return hints.shape(node)[1] * hints.shape(read.argument(node, "rows"))[1] * node.meta["val"].itemsize
     if name in ("mm", "addmm") and _sums_in_a_second_buffer(node.meta["val"]):

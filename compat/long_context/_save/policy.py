@@ -70,6 +70,8 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
     head = list(filter(ops.is_matmul, forward))[-1:] if facts.ends_in_loss and not chunked else []
     keep = {*waypoints, *head, *_would_multiply(forward), *filter(is_dropout_mask, forward)}
     keep |= ties.compared_exactly(forward)
+    if not recipe.attention:
+        keep.update(filter(ops.is_costly_mixer, forward))
 
     verdicts: dict[Node, Verdict] = {}
     for node in forward[:end]:
