@@ -60,12 +60,7 @@ def of_each_row(node: Node) -> int:
 
 def experts(node: Node) -> int:
     """Of their forward, which their backward runs again."""
-    parameters, factors = (
-        read.argument(node, "parameters"),
-        2 * len(json.loads(read.argument(node, "adapted"))),
-    )
-    matrices = (hints.shape(each) for each in parameters[: len(parameters) - factors] if read.rank(each) == 3)
-    return 2 * hints.numel(read.argument(node, "index")) * sum(math.prod(shape[1:]) for shape in matrices)
+    return hints.numel(read.argument(node, "index")) * read.argument(node, "flops_per_choice")
 
 
 def experts_backward(node: Node) -> int:

@@ -57,7 +57,11 @@ class Structure:
     def gradients(self, bytes_of: Callable[[nn.Parameter], int]) -> tuple[list[int], int, int]:
         """Their bytes in each block, in the head, and in all else at the end of a backward through text."""
         head = self.model.get_output_embeddings()
-        of_blocks = [sum(map(bytes_of, block.parameters())) for block in self.blocks]
+        # A weight that blocks share has its gradient from the last of them on.
+        owners = {weight: place for place, block in enumerate(self.blocks) for weight in block.parameters()}
+        of_blocks = [0] * len(self.blocks)
+        for weight, place in owners.items():
+            of_blocks[place] += bytes_of(weight)
         of_head = 0 if head is None else sum(map(bytes_of, head.parameters()))
         used = (each for name, each in self.model.named_parameters() if not _NOT_FOR_TEXT.search(name))
         others = max(sum(map(bytes_of, used)) - sum(of_blocks) - of_head, 0)

@@ -6,6 +6,7 @@ what the user loses.
 
 import contextlib
 import copy
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -304,6 +305,12 @@ class Experts(NamedTuple):
     adapters: list[tuple[nn.Parameter, nn.Module, str, float]]
 
 
+@functools.cache
+def _is_a_layer_of_experts(kind: Any) -> bool:
+    names = list(inspect.signature(kind.forward).parameters)[1:]
+    return names == ["hidden_states", "top_k_index", "top_k_weights"]
+
+
 def experts_in(module: Any, device: torch.device) -> Experts | None:
     """`module` is the layer, or PEFT's wrapper around it."""
     adapters, is_wrapped = [], _is_pefts(module, "ParamWrapper")
@@ -315,8 +322,9 @@ def experts_in(module: Any, device: torch.device) -> Experts | None:
         names = () if module.disable_adapters else module.active_adapters
         adapters += [(weight, module, name, module.scaling[name]) for name in names if name in module.lora_A]
         module = module.base_layer
-    if not {"has_gate", "is_transposed", "config"} <= vars(module).keys():
+    if not _is_a_layer_of_experts(type(module)) and not {"has_gate", "is_transposed"} <= vars(module).keys():
         return None
+    config = getattr(module, "config", None)
     parts = list(module.modules())
     is_plain = all(
         is_library_code(type(each).forward) and not _has_own_forward(each, device) for each in parts
@@ -327,9 +335,9 @@ def experts_in(module: Any, device: torch.device) -> Experts | None:
         or any(type(each) is nn.Dropout for each in parts)
     ):
         return None
-    counts = (getattr(module.config, name, None) for name in _EXPERTS_PER_TOKEN)
+    counts = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
     count = next((each for each in counts if isinstance(each, int)), 8)
-    is_grouped = getattr(module.config, "_experts_implementation", None) in ("grouped_mm", "auto")
+    is_grouped = getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto")
     return Experts(module, count, is_grouped and not is_wrapped, adapters)
 
 

@@ -21,6 +21,8 @@ from peak import peak_bytes
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import compat.huggingface
+from compat.huggingface._structure import find
+from compat.huggingface._transformers import first_position
 from support import tiny_models, unusual_families
 from support.compiling import relative_error
 from support.one_line import checkpointed
@@ -30,6 +32,7 @@ FULL, WRONG, NOT_BUILT = (
     "Wrong",
     "Not tried: no tiny model that trains in eager mode was built",
 )
+APART, REFUSED, NO_TEXT = "Kept apart", "Refused", "Not tried: the model takes no rows of text with labels"
 _TOLERANCE, _SECONDS = 1e-4, 300
 _MOST_OF_CHECKPOINTING, _MOST_MISPREDICTED = 1.02, 0.15
 
@@ -51,6 +54,26 @@ def _in_eager_mode(family, layers):
     want = [each.clone() for each in _step(model, inputs)]
     assert relative_error(_step(model, inputs), want) < _TOLERANCE, "it does not repeat itself"
     return model, inputs, want
+
+
+def _packing(model, inputs):
+    """What becomes of two documents in a row. Only the second has labels, so the first must not matter."""
+    ids = inputs.get("input_ids")
+    if ids is None or ids.ndim != 2 or "labels" not in inputs or "encoder_hidden_states" in inputs:
+        return NO_TEXT
+    rows, length = ids.shape
+    first, start = length // 2 - 3, first_position(find(model).decoder)
+    positions = torch.cat([torch.arange(first), torch.arange(length - first)]).expand(rows, -1) + start
+    labels = ids.clone().index_fill_(1, torch.arange(first + 1), -100)
+    packed = {"position_ids": positions, "labels": labels, "attention_mask": torch.ones_like(ids)}
+    others = torch.cat([ids[:, :first].roll(1, 0).flip(1), ids[:, first:]], 1)
+    try:
+        steps = [[x.clone() for x in _step(model, packed | {"input_ids": each})] for each in (ids, others)]
+    except ValueError as error:
+        if "packed documents" not in str(error):
+            raise
+        return REFUSED
+    return APART if relative_error(*steps) < _TOLERANCE else WRONG
 
 
 class Peaks(NamedTuple):
@@ -79,17 +102,19 @@ def _peaks(model, inputs, handle):
     return Peaks(ours, predicted, peak())
 
 
+def _built(family):
+    try:
+        return _in_eager_mode(family, tiny_models.LAYERS)
+    except Exception:  # its config fixes its depth
+        return _in_eager_mode(family, None)
+
+
 def judge(family):
     """What the family gets, and the report or the error behind that."""
-    errors = []
-    for layers in (tiny_models.LAYERS, None):
-        try:
-            model, inputs, want = _in_eager_mode(family, layers)
-            break
-        except Exception as error:
-            errors.append(repr(error))
-    else:
-        return NOT_BUILT, " ".join(errors)
+    try:
+        model, inputs, want = _built(family)
+    except Exception as error:
+        return NOT_BUILT, repr(error)
     try:
         handle = compat.huggingface.compile(
             model, backend=tiny_models.without_kernels, chunk_tokens=32, recompute_attention=True
@@ -114,7 +139,6 @@ def judge(family):
         "some blocks run as before": "as before in",
         "some blocks are not planned": r"no training step|: stock",
         "some blocks are not chunked": "not chunked",
-        "blocks run several times, so there is no prediction": "several times",
         "a dense mask": "dense mask",
         "full logits": r"its loss:\n  (?!compiled, with no full logits\n[^\n]*chunks[^\n]*$)",
     }
@@ -124,40 +148,50 @@ def judge(family):
     return ("; ".join(lacks).capitalize() if lacks else FULL), f"{peaks}\n{report}"
 
 
-def _judge_in_time(family):
+def judge_packing(family):
+    model, inputs, _ = _built(family)
+    compat.huggingface.compile(model, backend=tiny_models.without_kernels, chunk_tokens=32)
+    return _packing(model, inputs), ""
+
+
+def _in_time(function, family):
     signal.alarm(_SECONDS)
-    return judge(family)
+    return function(family)
 
 
-def _apart(family):
+def _apart(function, family):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
-            return process.submit(_judge_in_time, family).result()
+            return process.submit(_in_time, function, family).result()
         except Exception as error:
             return WRONG, f"{error!r}\n{error.__cause__}"
 
 
-def write_page(groups):
-    order = sorted(groups, key=lambda outcome: (outcome != FULL, outcome == NOT_BUILT, -len(groups[outcome])))
-    rows = [f"| {outcome} | {len(groups[outcome])} | {', '.join(groups[outcome])} |" for outcome in order]
-    Path("docs/families.md").write_text(_PAGE.format(transformers.__version__, "\n".join(rows)))
+def _rows(groups):
+    order = sorted(groups, key=lambda outcome: (outcome == NOT_BUILT, -len(groups[outcome])))
+    return "\n".join(f"| {each} | {len(groups[each])} | {', '.join(groups[each])} |" for each in order)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
-    chosen = parser.parse_args().families
+    parser.add_argument("--packing", action="store_true", help="try packed documents alone")
+    arguments = parser.parse_args()
+    chosen = arguments.families
     torch.set_num_threads(1)
     judge("llama")  # so that each fork finds torch's compiler imported
-    groups = defaultdict(list)
+    savings, packings = defaultdict(list), defaultdict(list)
     for family in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        outcome, details = _apart(family)
-        groups[outcome].append(family)
-        shown = details.partition("\n")[0] if outcome == FULL else details
-        print(f"== {family}: {outcome}", shown, sep="\n", flush=True)
-    if not chosen:
-        write_page(groups)
-    sys.exit(WRONG in groups)
+        for function, groups in [(judge, savings), (judge_packing, packings)][arguments.packing :]:
+            outcome, details = _apart(function, family)
+            groups[outcome].append(family)
+            shown = details.partition("\n")[0] if outcome == FULL else details
+            print(f"== {family}: {outcome}\n{shown}".strip(), flush=True)
+    if not chosen and not arguments.packing:
+        Path("docs/families.md").write_text(
+            _PAGE.format(transformers.__version__, _rows(savings), _rows(packings))
+        )
+    sys.exit(WRONG in savings or WRONG in packings)
 
 
 _PAGE = """# Model families
@@ -171,6 +205,15 @@ with the full saving, the report's prediction is within 15% of that peak.
 The full saving means chunks in every block, no dense mask and no full logits. The other rows name what is
 missing. The sweep builds no kernels, so its blocks with dense scores run under checkpointing. Inductor plans
 those.
+
+| Outcome | Count | Families |
+|---|---|---|
+{}
+
+## Packed documents
+
+Each model then trains on rows of two documents, of which only the second has labels. They are kept apart if
+other tokens in the first change neither the loss nor any gradient.
 
 | Outcome | Count | Families |
 |---|---|---|

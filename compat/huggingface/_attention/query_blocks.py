@@ -54,8 +54,9 @@ def _places(problem: Problem, block: Tile) -> Iterator[tuple[slice, ...]]:
     """Where the block lies in the query, the key, the value and each other operand."""
     yield block.rows, _ALL, block.queries
     yield from [(block.rows, _ALL, block.keys)] * 2
-    for operand in problem.operands:
-        parts = zip(operand.shape, (block.rows, _ALL, block.queries, block.keys), strict=True)
+    for place, operand in enumerate(problem.operands):
+        keys = _ALL if place in problem.scores.tables else block.keys
+        parts = zip(operand.shape, (block.rows, _ALL, block.queries, keys), strict=True)
         yield tuple(part if size > 1 else _ALL for size, part in parts)
 
 

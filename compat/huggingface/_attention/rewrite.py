@@ -11,12 +11,20 @@ from torch.fx import Graph, GraphModule, Node
 from compat._graph import exact
 from compat.huggingface._attention import op, reading
 from compat.huggingface._attention.layout import Layout, visible
-from compat.huggingface._attention.reading import Attention, example, function_of
-from compat.huggingface._attention.scores import MaskValues, Scores, name_of
+from compat.huggingface._attention.nodes import (
+    CASTS,
+    Unreadable,
+    example,
+    function_of,
+    has_effects,
+    is_dense_mask,
+)
+from compat.huggingface._attention.reading import Attention
+from compat.huggingface._attention.scores import FUNCTIONS, MaskValues, Scores, name_of
 
 # A node of one of these does nothing if nobody reads it.
-_HARMLESS = {*reading.CASTS, "view", "reshape", "getitem", "size", "transpose", "bool", "invert", "expand"}
-_HARMLESS |= {"zeros", "mean", "detach", "eq", "ne", "logical_not"}
+_HARMLESS = {*CASTS, "view", "reshape", "getitem", "size", "transpose", "bool", "invert", "expand"}
+_HARMLESS |= {"zeros", "mean", "detach", "logical_not", *FUNCTIONS}
 
 
 @torch.library.custom_op("compat::dense_mask", mutates_args=())
@@ -54,24 +62,8 @@ def _attend(
 
 
 def _is_dead(node: Node, ignored: Iterable[Node] = ()) -> bool:
-    is_harmless = function_of(node) in _HARMLESS or reading.is_dense_mask(node)
+    is_harmless = (function_of(node) in _HARMLESS and not has_effects(node)) or is_dense_mask(node)
     return is_harmless and all(user in ignored or _is_dead(user, ignored) for user in node.users)
-
-
-def _has_effects(node: Node) -> bool:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    is_logical = name in ("and_", "or_", "not_")
-    is_in_place = (name.endswith("_") and not is_logical) or name in (
-        "iadd",
-        "isub",
-        "imul",
-        "itruediv",
-        "setitem",
-    )
-    is_call = node.op.startswith("call")
-    return is_call and (
-        is_in_place or "grad" in name or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
-    )
 
 
 def _detach_sizes(graph: Graph) -> None:
@@ -101,7 +93,7 @@ def _returned_weights(found: Attention) -> list[Node]:
 def _can_replace(found: Attention, *, keeps_weights: bool) -> bool:
     """Nothing else reads the scores, and nothing writes to an operand before the attention has ended."""
     nodes, own = list(found.nodes[0].graph.nodes), set(found.nodes)
-    between = nodes[min(map(nodes.index, own)) : nodes.index(found.nodes[0])]
+    between = nodes[min(map(nodes.index, [*own, *found.of_biases])) : nodes.index(found.nodes[0])]
     ignored, returned = {*own, nodes[-1]}, _returned_weights(found)
     others = (user for node in found.nodes[1:] for user in node.users if user not in ignored)
 
@@ -109,7 +101,7 @@ def _can_replace(found: Attention, *, keeps_weights: bool) -> bool:
         return _is_dead(node, own) or (node in returned and len(node.users) == 1)
 
     is_alone = all(map(is_unread, others)) and not (keeps_weights and returned)
-    return is_alone and not any(_has_effects(node) for node in between if node not in own)
+    return is_alone and not any(has_effects(node) for node in between if node not in own)
 
 
 def _takes_token_major(node: Any) -> bool:
@@ -177,10 +169,10 @@ def rewrite(module: GraphModule, *, keeps_weights: bool) -> bool:
     graph = module.graph
     _detach_sizes(graph)
     for node in list(graph.nodes):
-        with contextlib.suppress(reading.Unreadable):
+        with contextlib.suppress(Unreadable):
             if not node._erased and _can_replace(found := reading.read(node), keeps_weights=keeps_weights):
                 _replace(found)
-    for node in filter(reading.is_dense_mask, list(graph.nodes)):
+    for node in filter(is_dense_mask, list(graph.nodes)):
         if not _is_dead(node):
             return False
         _erase(node)

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,7 @@ from torch import Tensor
 
 # Among the arguments of a `ScoreOp`. The others are numbers.
 SCORES = "scores"
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "to": lambda scores: scores,
+ON_SCORES: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
     "mul": torch.mul,
@@ -22,6 +22,15 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "where": torch.where,
     "masked_fill": torch.masked_fill,
     "max": lambda scores, least: torch.maximum(scores, scores.new_full((), least)),
+}
+# A bias may be worked out with these too.
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **ON_SCORES,
+    **{name: vars(operator)[name] for name in ("lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "neg")},
+    "to": lambda scores: scores,
+    "abs": torch.abs,
+    "clamp": torch.clamp,
+    "gather": lambda table, index: table.gather(3, index.expand(*table.shape[:3], -1)),
 }
 
 
@@ -33,6 +42,8 @@ class Operand(NamedTuple):
     """One of the op's tensors, which broadcasts to rows by heads by queries by keys."""
 
     place: int
+    # Then its last dimension is not the keys', and a bias is looked up in it.
+    is_table: bool = False
 
 
 class MaskValues(NamedTuple):
@@ -62,9 +73,14 @@ def _is_vanishing(score: Any) -> bool:
 
 class ScoreOp(NamedTuple):
     function: str
+    # Among them may be other such ops, which work out a bias.
     arguments: tuple[Any, ...]
     # Of its result.
     dtype: str
+
+    def leaves(self) -> Iterator[Any]:
+        for each in self.arguments:
+            yield from each.leaves() if isinstance(each, ScoreOp) else [each]
 
     @property
     def hidden_score(self) -> float | None:
@@ -93,6 +109,17 @@ class ScoreOp(NamedTuple):
     @property
     def changes_nothing(self) -> bool:
         return self.function == "to" or (self.function == "max" and _is_vanishing(self.arguments[1]))
+
+
+def _value_of(argument: Any, scores: Tensor, operands: Sequence[Tensor], sees: Tensor) -> Any:
+    if isinstance(argument, Operand):
+        return operands[argument.place]
+    if isinstance(argument, MaskValues):
+        return argument.dense(sees)
+    if isinstance(argument, ScoreOp):
+        values = (_value_of(each, scores, operands, sees) for each in argument.arguments)
+        return FUNCTIONS[argument.function](*values).to(getattr(torch, argument.dtype))
+    return scores if argument == SCORES else argument
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +156,7 @@ class Scores:
     def skips_hidden_keys(self) -> bool:
         """Whether they get no weight beside a key that is seen. An operand could be a second mask."""
         before, hidden = self._around_the_mask
-        has_tensors = any(isinstance(each, Operand | MaskValues) for op in before for each in op.arguments)
+        has_tensors = any(isinstance(each, Operand | MaskValues) for op in before for each in op.leaves())
         return hidden is not None and not has_tensors
 
     @property
@@ -144,16 +171,15 @@ class Scores:
         scale = None if None in factors else math.prod(factors)  # type: ignore[arg-type]
         return float(scale) if scale and scale > 0 else None
 
-    def changed(self, scores: Tensor, operands: Sequence[Tensor], sees: Tensor) -> Tensor:
-        def value_of(argument: Any) -> Any:
-            if isinstance(argument, Operand):
-                return operands[argument.place]
-            if isinstance(argument, MaskValues):
-                return argument.dense(sees)
-            return scores if argument == SCORES else argument
+    @functools.cached_property
+    def tables(self) -> set[int]:
+        """The places of those operands."""
+        leaves = (each for op in self.ops for each in op.leaves())
+        return {each.place for each in leaves if isinstance(each, Operand) and each.is_table}
 
-        for function, arguments, dtype in self.ops:
-            scores = FUNCTIONS[function](*map(value_of, arguments)).to(getattr(torch, dtype))
+    def changed(self, scores: Tensor, operands: Sequence[Tensor], sees: Tensor) -> Tensor:
+        for op in self.ops:
+            scores = _value_of(op, scores, operands, sees)
         return scores
 
     def __str__(self) -> str:
@@ -166,8 +192,9 @@ class Scores:
         def argument(value: Any) -> Any:
             if not isinstance(value, list):
                 return value
-            return Operand(*value) if len(value) == 1 else MaskValues(*value)
+            if isinstance(value[0], str):
+                return ScoreOp(value[0], tuple(map(argument, value[1])), value[2])
+            return Operand(*value) if len(value) == 2 else MaskValues(*value)
 
         dtype, lines, *rest = json.loads(text)
-        ops = (ScoreOp(name, tuple(map(argument, given)), result) for name, given, result in lines)
-        return Scores(dtype, tuple(ops), *rest)
+        return Scores(dtype, tuple(map(argument, lines)), *rest)

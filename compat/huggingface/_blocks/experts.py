@@ -6,6 +6,7 @@ an expert's gradient is a sum of few terms. The layer's own code runs, with whic
 
 import functools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ _GAIN = 2
 # Torch 2.6 infers no schema from `list[Tensor]`.
 _ARGUMENTS = (
     "Tensor hidden, Tensor index, Tensor weights, Tensor[] parameters, Tensor key, str adapted, "
-    "ScalarType? autocast, int choices_at_once, int bytes_per_choice"
+    "ScalarType? autocast, int choices_at_once, int bytes_per_choice, int flops_per_choice"
 )
 
 
@@ -61,7 +62,7 @@ def _run(
             functools.partial(_merged, own[place], next(factors), next(factors), scaling)
         )
     with torch.autocast(inputs[0].device.type, autocast, autocast is not None, cache_enabled=False):
-        return _with_parameters(behind(key), iter(own)).forward(*inputs)
+        return _with_parameters(behind(key), iter(own)).forward(*inputs).view_as(inputs[0])
 
 
 def _chunks(index: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -87,6 +88,7 @@ def _experts(
     autocast: torch.dtype | None,
     choices_at_once: int,
     bytes_per_choice: int,
+    flops_per_choice: int,
 ) -> Tensor:
     total, weights = _new_total(hidden), weights.reshape(-1, 1)
     for places, tokens, experts in _chunks(index, choices_at_once):
@@ -112,6 +114,7 @@ def _experts_backward(
     autocast: torch.dtype | None,
     choices_at_once: int,
     bytes_per_choice: int,
+    flops_per_choice: int,
     are_trained: list[bool],
 ) -> list[Tensor]:
     """For the hidden states, the router's weights, and the parameters that are trained."""
@@ -152,7 +155,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         None,
         of_weights,
         [others.pop(0) if each else None for each in ctx.are_trained],
-        *[None] * 5,
+        *[None] * 6,
     )
 
 
@@ -182,7 +185,8 @@ def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
         parameters += _transformers.lora_factors(wrapper, adapter)
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
-    settings = self.compat_key, self.compat_adapted, autocast, *self.compat_sizes
+    size = self.compat_choices or self.compat_tokens * top_k_index.shape[-1]
+    settings = self.compat_key, self.compat_adapted, autocast, size, *self.compat_costs
     return torch.ops.compat.experts(rows, top_k_index, top_k_weights, parameters, *settings).view_as(
         hidden_states
     )
@@ -205,10 +209,13 @@ def stand_in(
     parameters = list(_slots(found.layer))
     if not all(type(each) in (Tensor, nn.Parameter) for each in parameters):
         return None
-    matrices = [each for each in parameters if each.ndim == 3]
-    bytes_per_choice = (
-        int(_COPIES * sum(sum(each.shape[1:]) * max(each.itemsize, 2) for each in matrices)) or 1
-    )
+    count = getattr(found.layer, "num_experts", 1)
+    # Some layers stack their experts' matrices along the rows.
+    rank = max((each.ndim for each in parameters), default=0)
+    matrices = [each for each in parameters if each.ndim == rank > 1]
+    shapes = [each.shape[1:] if rank == 3 else (len(each) // count, each.shape[1]) for each in matrices]
+    itemsize = max([2, *(each.itemsize for each in matrices)])
+    bytes_per_choice = int(_COPIES * sum(map(sum, shapes)) * itemsize) or 1
     choices = stream.shape[:-1].numel() * found.experts_per_token
     if chunk_tokens == "auto":
         trained = [each.nbytes for each in matrices if each.requires_grad or found.adapters]
@@ -223,6 +230,8 @@ def stand_in(
         "compat_adapters": [each[1:3] for each in found.adapters],
         "compat_adapted": json.dumps([(places[id(each[0])], float(each[3])) for each in found.adapters]),
         "compat_key": key_of(found.layer),
-        "compat_sizes": (size, bytes_per_choice),
+        "compat_choices": size if chunk_tokens == "auto" else 0,
+        "compat_tokens": chunk_tokens,
+        "compat_costs": (bytes_per_choice, 2 * sum(map(math.prod, shapes))),
     }
     return _transformers.StandIn({"forward": _forward}, attributes)

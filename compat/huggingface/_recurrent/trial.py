@@ -76,7 +76,9 @@ class _Allocations(TorchDispatchMode):
                 given.append(storage)
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.live)
+        # With no dispatch mode, autograd adds gradients in place.
+        if function is not torch.ops.aten.add.Tensor or torch.is_grad_enabled():
+            self.peak = max(self.peak, self.live)
         return result
 
 

@@ -37,6 +37,10 @@ def _attention_operands(forward: Sequence[Node]) -> Iterator[tuple[Node, int]]:
                 yield operand, _longest_leading_axis(operand) if axis is None else rank + axis
 
 
+def _mixer_operands(forward: Sequence[Node]) -> Iterator[tuple[Node, int]]:
+    return ((read.argument(node, "hidden"), 1) for node in forward if read.op_name(node) == "compat.mixer")
+
+
 def _rows(forward: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
     """Each linear layer, with its input."""
     for product in filter(ops.is_linear, forward):
@@ -61,7 +65,7 @@ def _linear_operands(forward: Sequence[Node]) -> Iterator[tuple[Node, int]]:
 
 def find_sequence(forward: Sequence[Node], *, accept_flat: bool = False) -> TokenSequence:
     """The longest one. The rows of a flat input may as well be a batch, so they count only on request."""
-    found = list(_attention_operands(forward)) or list(_linear_operands(forward))
+    found = [*_attention_operands(forward), *_mixer_operands(forward)] or list(_linear_operands(forward))
     if accept_flat and not found:
         found = [(rows, 0) for _, rows in _rows(forward)]
     sizes = [read.tensors(node)[0].shape[axis] for node, axis in found]

@@ -31,11 +31,12 @@ def can_recompute_attention(node: Node) -> bool:
     return not ops.is_custom(node) and read.argument(node, "dropout_p", default=1) == 0
 
 
-def _would_multiply(forward: Sequence[Node]) -> set[Node]:
+def _would_multiply(forward: Sequence[Node], *, is_one_block: bool) -> set[Node]:
     """Operands of library kernels that are smaller saved than rebuilt, such as a mask.
 
     Unless it is saved, Inductor writes out a broadcast operand with all its repeats, and a shared one once
     for each attention op, all at the same moment.
+    One block's queries and keys would be held through all others.
     """
     broadcast = {
         ops.base_of(source)
@@ -45,7 +46,7 @@ def _would_multiply(forward: Sequence[Node]) -> set[Node]:
     readers = Counter(
         base
         for node in filter(ops.is_attention, forward)
-        for base in set(map(ops.base_of, node.all_input_nodes))
+        for base in set(map(ops.base_of, node.all_input_nodes[3 if is_one_block else 0 :]))
     )
     shared = {base for base, count in readers.items() if count > 1}
     return {node for node in broadcast | shared if not ops.is_library_kernel(node)}
@@ -68,7 +69,12 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
 
     # After a loss the backward needs the last matmul's result at once. Only in chunks does rebuilding it pay.
     head = list(filter(ops.is_matmul, forward))[-1:] if facts.ends_in_loss and not chunked else []
-    keep = {*waypoints, *head, *_would_multiply(forward), *filter(is_dropout_mask, forward)}
+    keep = {
+        *waypoints,
+        *head,
+        *_would_multiply(forward, is_one_block=facts.is_one_block),
+        *filter(is_dropout_mask, forward),
+    }
     keep |= ties.compared_exactly(forward)
     if not recipe.attention:
         keep.update(filter(ops.is_costly_mixer, forward))

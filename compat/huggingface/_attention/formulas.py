@@ -1,0 +1,71 @@
+"""Read a dense bias as a formula of smaller tensors, which can be worked out for a few queries at a time."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from compat.huggingface._attention import nodes
+from compat.huggingface._attention.nodes import example, expect, function_of, shape_of
+from compat.huggingface._attention.scores import FUNCTIONS, Operand, ScoreOp, name_of
+
+
+def _without_leading_ones(node: Any) -> tuple[Any, ...]:
+    shape = shape_of(node)
+    return shape[next((place for place, size in enumerate(shape) if size != 1), len(shape)) :]
+
+
+def _only_broadcasts(node: Any) -> bool:
+    name = function_of(node)
+    if name == "getitem":
+        keeps_entries = all(each in (None, ..., slice(None)) for each in nodes.index_of(node))
+    else:
+        keeps_entries = name in ("view", "reshape") and example(node).dtype == example(node.args[0]).dtype
+    return name == "expand" or (
+        keeps_entries and _without_leading_ones(node) == _without_leading_ones(node.args[0])
+    )
+
+
+class Formula:
+    """It raises `Unreadable` unless `node` follows from the mask and from tensors that are not dense."""
+
+    def __init__(self, node: Node, first_place: int) -> None:
+        self._square, self._first_place = shape_of(node)[-2:], first_place
+        expect(len(self._square) == 2 and self._square[0] == self._square[1] != 1)
+        self.operands: list[Node] = []
+        self.steps: list[Node] = []
+        self.mask: Node | None = None
+        self.argument = self._read(node)
+
+    def _operand(self, node: Any, *, is_table: bool = False) -> Operand:
+        expect(len(shape_of(node)) <= 4)
+        self.operands.append(node)
+        return Operand(self._first_place + len(self.operands) - 1, is_table)
+
+    def _read(self, node: Any) -> Any:
+        if (number := nodes.constant(node)) is not None:
+            return number
+        if found := nodes.layouts_mask(node):
+            expect(self.mask in (None, found[0]))
+            self.mask = found[0]
+            return found[1]
+        expect(isinstance(example(node), Tensor))
+        if shape_of(node)[-2:] != self._square:
+            return self._operand(node)
+        expect(len(shape_of(node)) <= 4 and not nodes.has_effects(node))
+        self.steps.append(node)
+        name, dtype = function_of(node), name_of(example(node).dtype)
+        if _only_broadcasts(node):
+            return self._read(node.args[0])
+        if nodes.is_cast(node):
+            return ScoreOp("to", (self._read(node.args[0]),), dtype)
+        expect(name in FUNCTIONS and name not in ("to", "max") and not node.kwargs)
+        if name == "gather":
+            table, dim, index = node.args
+            expect(
+                dim in (-1, 3) and len(shape_of(index)) == 4 and shape_of(table)[:3] == shape_of(index)[:3]
+            )
+            return ScoreOp(name, (self._operand(table, is_table=True), self._read(index)), dtype)
+        arguments = tuple(map(self._read, node.args))
+        expect(name == "where" or isinstance(arguments[0], tuple))
+        return ScoreOp(name, arguments, dtype)
