@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from compat._graph import read
 
 # An int, or an expanded sympy expression of the graph's symbols. So equal polynomials compare equal.
 Size = Any
+# By their names in sympy.
+FUNCTIONS: dict[str, Any] = {"FloorDiv": operator.floordiv, "Min": torch.sym_min, "Max": torch.sym_max}
 
 
 def normalized(size: Size) -> Size:
@@ -55,13 +58,14 @@ def product(sizes: Iterable[Size]) -> Size:
 
 @functools.lru_cache(maxsize=4096)
 def is_polynomial(size: Size) -> bool:
-    """With whole coefficients, so that sums and products of the symbols give it."""
-    if isinstance(size, int):
+    """With whole coefficients, so that sums and products of its variables give it.
+
+    A variable is a symbol, or one of `FUNCTIONS` of such sizes.
+    """
+    if isinstance(size, int) or size.is_Integer or size.is_Symbol:
         return True
-    parts = sympy.preorder_traversal(size)
-    return all(
-        part.is_Integer or part.is_Symbol or part.is_Add or part.is_Mul or _is_power(part) for part in parts
-    )
+    is_known = size.is_Add or size.is_Mul or _is_power(size) or type(size).__name__ in FUNCTIONS
+    return is_known and all(map(is_polynomial, size.args))
 
 
 def _is_power(part: sympy.Expr) -> bool:
@@ -75,7 +79,12 @@ def quotient(size: Size, divisor: Size) -> Size | None:
         return size // divisor if divisor and size % divisor == 0 else None
     if divisor == 0 or not (is_polynomial(size) and is_polynomial(divisor)):
         return None
-    result = _normalized(sympy.cancel(sympy.sympify(size) / divisor))
+    # Sympy would look inside the functions.
+    plain = {
+        each: sympy.Dummy() for part in (size, divisor) for _, factors in terms(part) for each in factors
+    }
+    ratio = sympy.sympify(size).xreplace(plain) / sympy.sympify(divisor).xreplace(plain)
+    result = _normalized(sympy.cancel(ratio).xreplace({new: old for old, new in plain.items()}))
     return result if is_polynomial(result) else None
 
 
@@ -84,7 +93,7 @@ def symbols(size: Size) -> set[sympy.Symbol]:
 
 
 def terms(size: Size) -> list[tuple[int, list[sympy.Symbol]]]:
-    """A polynomial's coefficients, each with the symbols that it multiplies, repeats included."""
+    """A polynomial's coefficients, each with the variables that it multiplies, repeats included."""
     if isinstance(size, int):
         return [(size, [])]
     found = []

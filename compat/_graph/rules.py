@@ -117,7 +117,7 @@ _TABLE = {
     "_softmax_backward_data _log_softmax_backward_data": Rule(Kind.OTHER, signature=signatures.along_dim),
     "native_layer_norm": Rule(Kind.OTHER, True, signatures.layer_norm),
     "_fused_rms_norm": Rule(Kind.OTHER, pure=True),
-    "cumsum": Rule(Kind.OTHER, signature=signatures.along_dim),
+    "cumsum topk sort": Rule(Kind.OTHER, signature=signatures.along_dim),
     "flip prims.rev": Rule(Kind.OTHER, signature=signatures.along_dims),
     "copy_ argmax argmin max min all roll new_zeros new_ones new_empty lift_fresh_copy": Rule(Kind.OTHER),
     "embedding_dense_backward select_backward native_layer_norm_backward": Rule(Kind.OTHER),

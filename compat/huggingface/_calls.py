@@ -164,13 +164,19 @@ class Calls:
 
     def _open_decoder(self, step: Step, call: Arguments) -> None:
         attention = _transformers.attention_of(self.structure.decoder.config)
-        if step.documents and "flash" in attention and not call.has_cache:
+        selects_keys = step.documents and _transformers.selects_keys(self.structure.decoder)
+        if step.documents and "flash" in attention and not call.has_cache and not selects_keys:
             step.has_kept_apart, is_token = True, step.documents.is_token
             # It finds the documents itself in a single row with no padding.
             if (len(is_token) > 1 or not is_token.all()) and call.tokens is not None:
-                lengths = documents.for_flash_attention(step.documents, call.tokens.device)
+                lengths = documents.boundaries(step.documents, call.tokens.device)
                 call.kwargs = lengths | call.kwargs
                 call["attention_mask"] = None
+        if step.documents and selects_keys:
+            if len(step.documents.is_token) > 1 or call.has_cache or call.tokens is None:
+                raise self._cannot_keep_apart()
+            call.kwargs = documents.boundaries(step.documents, call.tokens.device) | call.kwargs
+            step.has_kept_apart = step.awaits_boundaries = True
         has_mixers = step.documents and self.stack.mixers and not call.has_cache
         if step.documents and has_mixers:
             step.sequences = Sequences.of_documents(step.documents)
@@ -188,12 +194,15 @@ class Calls:
         if self.structure.is_in_torchs_checkpoints:
             step.notes.warn(STEP, "torch's checkpoint wrapper runs each block twice; it is faster without")
 
+    def _cannot_keep_apart(self) -> ValueError:
+        return ValueError(
+            f"{type(self.structure.model).__name__} cannot keep packed documents apart in this call, "
+            "so they would see each other: give each its own row"
+        )
+
     def _close(self, step: Step, module: nn.Module) -> None:
-        if step.documents and (step.has_leaked or not step.has_kept_apart):
-            raise ValueError(
-                f"{type(self.structure.model).__name__} cannot keep packed documents apart in this call, "
-                "so they would see each other: give each its own row"
-            )
+        if step.documents and (step.has_leaked or step.awaits_boundaries or not step.has_kept_apart):
+            raise self._cannot_keep_apart()
         if step.documents:
             step.notes.add(
                 STEP, "packed documents are kept apart, which stock does only with no mask and no cache"

@@ -41,6 +41,8 @@ class Step:
     # The documents as mixers take them.
     sequences: Any = None
     has_kept_apart: bool = False
+    # Whether a mask that knows documents by their boundaries alone has yet to reach a block.
+    awaits_boundaries: bool = False
     # Whether a mixer has carried its state from one document to the next.
     has_leaked: bool = False
     has_dense_mask: bool = False

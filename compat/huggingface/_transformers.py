@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 SDPA_FUNCTION = "transformers.integrations.sdpa_attention:sdpa_attention_forward"
@@ -98,6 +99,24 @@ def is_block(module: nn.Module) -> bool:
 def is_attention(module: nn.Module) -> bool:
     """The attention functions read this of each module that calls them."""
     return hasattr(module, "is_causal")
+
+
+def is_convolution(module: nn.Module) -> bool:
+    """Some are written out."""
+    return isinstance(module, nn.Conv1d) or "conv_kernel_size" in vars(module)
+
+
+def selects_keys(decoder: Any) -> bool:
+    """Such a model has a mask of its own, which learns of documents from their boundaries alone."""
+    return hasattr(inspect.getmodule(type(decoder).forward), "create_compression_mask") and any(
+        "index" in each or "compress" in each
+        for each in getattr(decoder.config, "layer_types", None) or ["index"]
+    )
+
+
+def has_mask_of_boundaries(kwargs: dict[str, Any]) -> bool:
+    """Of a block of such a model. Its mask has rows unless the decoder has handed the boundaries on."""
+    return any(getattr(each, "ndim", 0) == 1 for each in tree_leaves(kwargs.get("attention_mask")))
 
 
 def has_linear_attention(block: nn.Module) -> bool:
@@ -300,7 +319,8 @@ class Experts(NamedTuple):
 
     layer: nn.Module
     experts_per_token: int
-    can_be_traced: bool
+    # Or else it loops over its experts.
+    is_grouped: bool
     # For each LoRA that is on: the weight, PEFT's wrapper, and the adapter's name and scaling.
     adapters: list[tuple[nn.Parameter, nn.Module, str, float]]
 
@@ -313,7 +333,7 @@ def _is_a_layer_of_experts(kind: Any) -> bool:
 
 def experts_in(module: Any, device: torch.device) -> Experts | None:
     """`module` is the layer, or PEFT's wrapper around it."""
-    adapters, is_wrapped = [], _is_pefts(module, "ParamWrapper")
+    adapters = []
     while _is_pefts(module, "ParamWrapper"):
         weight = module.get_base_layer()._parameters.get(module.parameter_name)
         has_factors = hasattr(module, "get_delta_factors") and getattr(weight, "ndim", 0) == 3
@@ -338,7 +358,7 @@ def experts_in(module: Any, device: torch.device) -> Experts | None:
     counts = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
     count = next((each for each in counts if isinstance(each, int)), 8)
     is_grouped = getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto")
-    return Experts(module, count, is_grouped and not is_wrapped, adapters)
+    return Experts(module, count, is_grouped, adapters)
 
 
 def lora_factors(wrapper: Any, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:

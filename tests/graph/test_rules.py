@@ -163,6 +163,8 @@ CASES = {
         lambda dim: (x(), [N, N], None, None, 1e-5),
     ),
     "cumsum": along(aten.cumsum.default),
+    "topk": any_of(aten.topk.default, lambda dim: (x(), 2, dim)),
+    "sort": along(aten.sort.default),
     "flip": any_of(aten.flip.default, lambda dim: (x(), [dim])),
     "prims.rev": any_of(prims.rev.default, lambda dim: (x(), [dim % 3])),
     "mm": any_of(aten.mm.default, lambda dim: (x(2), x(2))),

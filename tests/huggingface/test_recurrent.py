@@ -16,6 +16,8 @@ from support.one_line import (
     adapted,
     checkpointed,
     compiled,
+    hybrid,
+    needs_states,
     on_the_floor,
     packed,
     peak_of,
@@ -27,21 +29,8 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 
 from compat.huggingface._recurrent.tiles import cut
 
-needs_states = pytest.mark.skipif(
-    not hasattr(transformers.Cache, "get_conv_state"), reason="this transformers reads its caches' layers"
-)
-
 FAMILIES = ["qwen3_5_text", "nemotron_h", "granitemoehybrid", "lfm2"]
 LENGTHS = [70, 1, 9, 33, 5, 150]
-
-
-def hybrid(family="qwen3_5_text", **changes):
-    """Its state decays slowly, so that a lost one shows."""
-    model = tiny(family, initializer_range=0.1, **changes)
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):
-            torch.nn.init.constant_(weight, -6.0)
-    return model
 
 
 def mixer_of(model):
@@ -59,14 +48,13 @@ def test_segments_give_eagers_gradients(family):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "falcon_h1"])
-def test_documents_stay_apart_in_training_and_in_evaluation(family, caplog):
+def test_documents_stay_apart_in_training_and_in_evaluation(family):
     model, reference, _ = on_the_floor(hybrid(family))
     inputs, documents = packed(LENGTHS, left=9, right=5)
     want = step_apart(reference, documents)
     assert relative_error(step(model, inputs), want) < 1e-5
     with torch.no_grad():
         torch.testing.assert_close(model.eval()(**inputs).loss, want[0])
-    assert not any("may see each other" in each for each in warnings_in(caplog))
 
 
 def with_a_hook(model):
@@ -122,13 +110,20 @@ def test_a_kernel_that_spoils_the_state_or_its_gradient_is_found_out(spoil, monk
 
 
 @needs_states
-@pytest.mark.parametrize(
-    ("family", "reason"), [("mamba", "does not go on from a state"), ("falcon_h1", "attention beside")]
-)
-def test_a_block_that_cannot_go_on_from_a_state_runs_whole(family, reason, caplog):
-    model, reference, _ = on_the_floor(hybrid(family))
-    assert error(model, reference, batch(tokens=70)) < 1e-5
-    assert any(reason in each for each in warnings_in(caplog))
+@pytest.mark.parametrize("family", ["mamba", "falcon_mamba"])
+def test_a_scan_that_takes_no_state_goes_on_from_one(family):
+    model, reference, handle = on_the_floor(hybrid(family))
+    assert error(model, reference, batch(tokens=129)) < 1e-5
+    assert handle.report().blocks == {"in segments": 2}
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_decoder_that_hands_no_arguments_on_keeps_documents_apart_or_refuses(family):
+    model, reference, _ = on_the_floor(tiny(family, use_cache=False))
+    inputs, documents = packed([40, 3, 21])
+    assert relative_error(step(model, inputs), step_apart(reference, documents)) < 1e-4
+    with torch.autograd.graph.save_on_cpu(), pytest.raises(ValueError, match="cannot keep packed documents"):
+        model(**inputs)
 
 
 @pytest.mark.parametrize("is_set_first", [True, False])

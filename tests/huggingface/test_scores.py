@@ -66,6 +66,28 @@ def two_masks(q, k, v, mask, extra):
     return (torch.where(extra > 1.5, q @ k.transpose(2, 3), LEAST) + mask).softmax(-1) @ v
 
 
+def relative_bias(table, length):
+    places = torch.arange(length)
+    distance = (places[:, None] - places[None, :])[None, None]
+    bias = table.gather(-1, distance.clamp(0, table.shape[-1] - 1).expand(*table.shape[:2], -1, -1))
+    return bias.masked_fill((distance < 0) | (distance >= table.shape[-1]), 0.0)
+
+
+def looked_up(q, k, v, mask, extra):
+    bias = relative_bias(extra[..., :5] * q[..., :5], q.shape[2])
+    return F.scaled_dot_product_attention(q, k, v, torch.where(mask == 0, bias, LEAST).contiguous())
+
+
+def looked_up_and_written_out(q, k, v, mask, extra):
+    return (q @ k.transpose(2, 3) + (relative_bias(q * 2, q.shape[2]) * extra + mask)).softmax(-1) @ v
+
+
+def bias_changed_in_place(q, k, v, mask, extra):
+    bias = extra + mask
+    bias[..., 0] = 1.0
+    return F.scaled_dot_product_attention(q, k, v, bias)
+
+
 def along_queries(q, k, v, mask, extra):
     return (q @ k.transpose(2, 3) + mask).softmax(-2) @ v
 
@@ -113,7 +135,19 @@ def rewritten_error(attention, length=70):
 
 @pytest.mark.every_release
 @pytest.mark.parametrize(
-    "attention", [capped, plain, filled, biased, sinks, gated, capped_after_the_mask, two_masks]
+    "attention",
+    [
+        capped,
+        plain,
+        filled,
+        biased,
+        sinks,
+        gated,
+        capped_after_the_mask,
+        two_masks,
+        looked_up,
+        looked_up_and_written_out,
+    ],
 )
 def test_an_attention_that_is_written_out(attention):
     found, is_rewritten = rewritten_error(attention)
@@ -121,7 +155,9 @@ def test_an_attention_that_is_written_out(attention):
     assert found < 1e-5
 
 
-@pytest.mark.parametrize("attention", [along_queries, weights_read_twice, written_to, operand_changes_later])
+@pytest.mark.parametrize(
+    "attention", [along_queries, weights_read_twice, written_to, operand_changes_later, bias_changed_in_place]
+)
 def test_what_only_looks_like_one_stays(attention):
     found, is_rewritten = rewritten_error(attention)
     assert not is_rewritten
@@ -200,6 +236,7 @@ FAMILIES = {
     "bloom": {},
     "mpt": {},
     "xglm": {},
+    "diffllama": {},
 }
 
 

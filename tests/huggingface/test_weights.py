@@ -44,6 +44,12 @@ def test_experts_run_in_chunks_and_the_routers_loss_sees_all_tokens(implementati
     assert ops_in_the_backward(model, inputs).count("compat.experts_backward") == 2
 
 
+def test_experts_that_are_stacked_in_one_matrix():
+    model, reference, handle = compiled(tiny("dbrx", layers=1))
+    assert error(model, reference, batch()) < 1e-4
+    assert set(handle.report().blocks) <= PLANNED
+
+
 def test_experts_under_autocast_with_inductors_kernels(device):
     model, reference, handle = compiled(
         tiny("qwen3_moe", num_experts_per_tok=4).to(device), backend="inductor"

@@ -4,13 +4,15 @@ With names of families, it only prints.
 """
 
 import argparse
-import concurrent.futures
+import copy
 import gc
 import math
 import multiprocessing
+import os
 import re
 import signal
 import sys
+import traceback
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +20,11 @@ from typing import NamedTuple
 import torch
 import transformers
 from peak import peak_bytes
+from torch._dynamo.backends.debugging import boxed_nop
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import compat.huggingface
+from compat._graph import ops, read
 from compat.huggingface._structure import find
 from compat.huggingface._transformers import first_position
 from support import tiny_models, unusual_families
@@ -32,8 +36,9 @@ FULL, WRONG, NOT_BUILT = (
     "Wrong",
     "Not tried: no tiny model that trains in eager mode was built",
 )
+APART_IN_ONE_ROW = "Kept apart in a batch of one row, and refused in any other"
 APART, REFUSED, NO_TEXT = "Kept apart", "Refused", "Not tried: the model takes no rows of text with labels"
-_TOLERANCE, _SECONDS = 1e-4, 300
+_TOLERANCE, _SECONDS, _LONGER = 1e-4, 600, 203
 _MOST_OF_CHECKPOINTING, _MOST_MISPREDICTED = 1.02, 0.15
 
 
@@ -59,21 +64,50 @@ def _in_eager_mode(family, layers):
 def _packing(model, inputs):
     """What becomes of two documents in a row. Only the second has labels, so the first must not matter."""
     ids = inputs.get("input_ids")
-    if ids is None or ids.ndim != 2 or "labels" not in inputs or "encoder_hidden_states" in inputs:
+    if ids is None or "labels" not in inputs or inputs["labels"].shape != ids.shape:
         return NO_TEXT
-    rows, length = ids.shape
-    first, start = length // 2 - 3, first_position(find(model).decoder)
-    positions = torch.cat([torch.arange(first), torch.arange(length - first)]).expand(rows, -1) + start
-    labels = ids.clone().index_fill_(1, torch.arange(first + 1), -100)
-    packed = {"position_ids": positions, "labels": labels, "attention_mask": torch.ones_like(ids)}
-    others = torch.cat([ids[:, :first].roll(1, 0).flip(1), ids[:, first:]], 1)
-    try:
-        steps = [[x.clone() for x in _step(model, packed | {"input_ids": each})] for each in (ids, others)]
-    except ValueError as error:
-        if "packed documents" not in str(error):
-            raise
-        return REFUSED
-    return APART if relative_error(*steps) < _TOLERANCE else WRONG
+    length, start = ids.shape[1], first_position(find(model).decoder)
+    first = length // 2 - 3
+    inputs = {name: each for name, each in inputs.items() if isinstance(each, torch.Tensor)}
+    inputs["position_ids"] = torch.cat([torch.arange(first), torch.arange(length - first)])[None] + start
+    inputs["labels"] = ids.index_fill(1, torch.arange(first + 1), -100)
+    inputs["attention_mask"] = torch.ones_like(ids)
+    others = inputs | {"input_ids": torch.cat([ids[:, :first].roll(1, 0).flip(1), ids[:, first:]], 1)}
+    for rows, outcome in ((len(ids), APART), (1, APART_IN_ONE_ROW)):
+        batches = ({name: each[:rows] for name, each in given.items()} for given in (inputs, others))
+        try:
+            steps = [[each.clone() for each in _step(model, batch)] for batch in batches]
+        except ValueError as error:
+            if "packed documents" not in str(error):
+                raise
+        else:
+            return outcome if relative_error(*steps) < _TOLERANCE else WRONG
+    return REFUSED
+
+
+class _Backend:
+    """It notes the values of its graphs that grow faster than the length, once that varies."""
+
+    def __init__(self):
+        self.dense = set()
+
+    def __call__(self, graph, inputs):
+        return tiny_models.without_kernels(graph, inputs, self._run)
+
+    def _run(self, graph, inputs):
+        for node in graph.graph.nodes:
+            for value in [] if ops.is_view(node) else read.tensors(node):
+                if isinstance(size := value.numel(), torch.SymInt) and size.node.hint:
+                    hints = {
+                        each: int(size.node.shape_env.size_hint(each)) for each in size.node.expr.free_symbols
+                    }
+                    small, large = (
+                        size.node.expr.subs({each: x << n * (x >= _LONGER - 1) for each, x in hints.items()})
+                        for n in (20, 21)
+                    )
+                    if large > 3 * small:
+                        self.dense.add(node.name)
+        return boxed_nop(graph, inputs)
 
 
 class Peaks(NamedTuple):
@@ -86,20 +120,20 @@ class Peaks(NamedTuple):
         return f"peak {share:.2f} of checkpointing's, predicted {predicted:.2f}"
 
 
-def _peaks(model, inputs, handle):
+def _peaks(model, reference, inputs, handle):
     """With the gradients. A family that has no checkpointing is compared with itself as it is."""
 
-    def peak():
+    def peak(model):
         model.zero_grad()
         gc.collect()
         return peak_bytes(lambda: _loss(model(**inputs)).backward(), torch.device("cpu"))
 
-    ours, predicted = peak(), handle.report().predicted_peak or math.nan
-    handle.remove()
-    model.config.use_cache = False  # or RoFormer fills its cache twice
-    if model.supports_gradient_checkpointing:
-        checkpointed(model)
-    return Peaks(ours, predicted, peak())
+    reference = copy.deepcopy(reference)
+    reference.config.use_cache = False  # or RoFormer fills its cache twice
+    if reference.supports_gradient_checkpointing:
+        checkpointed(reference)
+    _step(reference, inputs)
+    return Peaks(peak(model), handle.report().predicted_peak or math.nan, peak(reference))
 
 
 def _built(family):
@@ -109,62 +143,67 @@ def _built(family):
         return _in_eager_mode(family, None)
 
 
+_FINDINGS = {
+    "recurrent blocks run whole, under checkpointing": "it is recurrent",
+    "no blocks were found": "no blocks were found",
+    "blocks that cannot be compiled run under checkpointing": "checkpointing: it cannot",
+    "other blocks run under checkpointing": r"under checkpointing(?!: it (cannot|is recurrent))",
+    "some blocks run as before": "as before in",
+    "some blocks are not planned": r"no training step|: stock",
+    "some blocks are not chunked": "not chunked",
+    "a dense mask": "dense mask",
+    "full logits": r"its loss:\n  (?!compiled, with no full logits\n[^\n]*chunks[^\n]*$)",
+}
+
+
+def _lacks(report):
+    return [finding for finding, pattern in _FINDINGS.items() if re.search(pattern, report)]
+
+
+class Verdict(NamedTuple):
+    saving: str
+    # The report or the error behind that.
+    details: str
+    packing: str = "Not tried"
+
+
 def judge(family):
-    """What the family gets, and the report or the error behind that."""
     try:
         model, inputs, want = _built(family)
     except Exception as error:
-        return NOT_BUILT, repr(error)
-    try:
-        handle = compat.huggingface.compile(
-            model, backend=tiny_models.without_kernels, chunk_tokens=32, recompute_attention=True
-        )
-    except ValueError as error:
-        return f"Refused: {str(error).partition(' ')[2]}", ""
+        return Verdict(NOT_BUILT, repr(error))
+    reference, backend = copy.deepcopy(model), _Backend()
+    handle = compat.huggingface.compile(model, backend=backend, chunk_tokens=32, recompute_attention=True)
     errors, graphs = [], []
     for _ in range(2):
         errors.append(relative_error(_step(model, inputs), want))
         graphs.append([part.graphs for part in handle.report().parts])
-    error, report = torch.tensor(errors).max(), str(handle)
-    if not error < _TOLERANCE or graphs[0] != graphs[1]:
-        return WRONG, f"error {error}, {graphs}\n{report}"
-    peaks = _peaks(model, inputs, handle)
-    if not peaks.ours <= _MOST_OF_CHECKPOINTING * peaks.checkpointing:
-        return WRONG, f"{peaks}\n{report}"
-    findings = {
-        "recurrent blocks run whole, under checkpointing": "it is recurrent",
-        "no blocks were found": "no blocks were found",
-        "blocks that cannot be compiled run under checkpointing": "checkpointing: it cannot",
-        "other blocks run under checkpointing": r"under checkpointing(?!: it (cannot|is recurrent))",
-        "some blocks run as before": "as before in",
-        "some blocks are not planned": r"no training step|: stock",
-        "some blocks are not chunked": "not chunked",
-        "a dense mask": "dense mask",
-        "full logits": r"its loss:\n  (?!compiled, with no full logits\n[^\n]*chunks[^\n]*$)",
-    }
-    lacks = [finding for finding, pattern in findings.items() if re.search(pattern, report)]
-    if not lacks and not abs(peaks.predicted / peaks.ours - 1) <= _MOST_MISPREDICTED:
-        return WRONG, f"{peaks}\n{report}"
-    return ("; ".join(lacks).capitalize() if lacks else FULL), f"{peaks}\n{report}"
+    report, peaks = str(handle), _peaks(model, reference, inputs, handle)
+    if not (lacks := _lacks(report)):
+        longer = inputs | tiny_models.batch(tokens=_LONGER)
+        errors.append(relative_error(_step(model, longer), _step(reference, longer)))
+        lacks = _lacks(report := str(handle)) or ["dense scores"] * bool(backend.dense)
+    error, packing = torch.tensor(errors).max(), _packing(model, inputs)
+    is_right = error < _TOLERANCE and graphs[0] == graphs[1] and packing != WRONG
+    is_predicted = lacks or abs(peaks.predicted / peaks.ours - 1) <= _MOST_MISPREDICTED
+    if not (is_right and is_predicted and peaks.ours <= _MOST_OF_CHECKPOINTING * peaks.checkpointing):
+        return Verdict(WRONG, f"{peaks}, error {error}, graphs {graphs}\n{report}", packing)
+    if lacks:
+        return Verdict("; ".join(lacks).capitalize(), f"{peaks} {sorted(backend.dense)}\n{report}", packing)
+    return Verdict(FULL, str(peaks), packing)
 
 
-def judge_packing(family):
-    model, inputs, _ = _built(family)
-    compat.huggingface.compile(model, backend=tiny_models.without_kernels, chunk_tokens=32)
-    return _packing(model, inputs), ""
+def _give_up(*_):
+    raise TimeoutError
 
 
-def _in_time(function, family):
+def _judge_in_time(family):
+    signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_SECONDS)
-    return function(family)
-
-
-def _apart(function, family):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        try:
-            return process.submit(_in_time, function, family).result()
-        except Exception as error:
-            return WRONG, f"{error!r}\n{error.__cause__}"
+    try:
+        return judge(family)
+    except Exception:
+        return Verdict(WRONG, traceback.format_exc())
 
 
 def _rows(groups):
@@ -175,23 +214,21 @@ def _rows(groups):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
-    parser.add_argument("--packing", action="store_true", help="try packed documents alone")
+    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
-    chosen = arguments.families
     torch.set_num_threads(1)
     judge("llama")  # so that each fork finds torch's compiler imported
+    families = arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     savings, packings = defaultdict(list), defaultdict(list)
-    for family in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        for function, groups in [(judge, savings), (judge_packing, packings)][arguments.packing :]:
-            outcome, details = _apart(function, family)
-            groups[outcome].append(family)
-            shown = details.partition("\n")[0] if outcome == FULL else details
-            print(f"== {family}: {outcome}\n{shown}".strip(), flush=True)
-    if not chosen and not arguments.packing:
-        Path("docs/families.md").write_text(
-            _PAGE.format(transformers.__version__, _rows(savings), _rows(packings))
-        )
-    sys.exit(WRONG in savings or WRONG in packings)
+    with multiprocessing.get_context("fork").Pool(arguments.processes, maxtasksperchild=1) as pool:
+        for family, verdict in zip(families, pool.imap(_judge_in_time, families), strict=True):
+            savings[verdict.saving].append(family)
+            packings[verdict.packing].append(family)
+            print(f"== {family}: {verdict.saving}. {verdict.packing}\n{verdict.details}", flush=True)
+    if not arguments.families:
+        page = _PAGE.format(transformers.__version__, _rows(savings), _rows(packings))
+        Path("docs/families.md").write_text(page)
+    sys.exit(WRONG in savings)
 
 
 _PAGE = """# Model families

@@ -5,15 +5,28 @@ import logging
 
 import pytest
 import torch
+import transformers
 from peak import peak_bytes
 
 import compat
 import compat.huggingface
-from support.tiny_models import HEADS, batch, step, without_kernels
+from support.tiny_models import HEADS, batch, step, tiny, without_kernels
 
 CPU = torch.device("cpu")
 # On torch 2.6 the CPU's fused attention takes no grouped queries, and dense scores would decide the peak.
 FUSED = {"num_key_value_heads": HEADS} if compat.torch_matches("<2.7") else {}
+needs_states = pytest.mark.skipif(
+    not hasattr(transformers.Cache, "get_conv_state"), reason="this transformers reads its caches' layers"
+)
+
+
+def hybrid(family="qwen3_5_text", **changes):
+    """Its state decays slowly, so that a lost one shows."""
+    model = tiny(family, initializer_range=0.1, **changes)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            torch.nn.init.constant_(weight, -6.0)
+    return model
 
 
 def compiled(model, **options):

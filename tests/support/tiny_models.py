@@ -23,15 +23,17 @@ _SIZES = {
     "shared_intermediate_size prefix_dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank "
     "kv_lora_rank moe_shared_expert_intermediate_size o_lora_rank mamba_chunk_size chunk_size "
-    "router_hidden_size rel_extent",
+    "router_hidden_size rel_extent sliding_window_size index_pool_size",
     16: "head_dim v_head_dim global_head_dim kv_channels d_head dim_head "
-    "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim index_head_dim "
+    "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim index_head_dim indexer_head_dim "
     "mamba_d_head mamba_d_state state_size ssm_state_size swa_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads",
+    8: "index_topk indexer_budget index_block_size index_num_local_tokens "
+    "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads",
     HEADS: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "linear_num_key_heads linear_num_value_heads index_n_heads swa_num_attention_heads",
-    2: "num_key_value_heads num_experts_per_token num_experts_per_tok moe_topk moe_k swa_num_key_value_heads",
+    "linear_num_key_heads linear_num_value_heads index_n_heads indexer_n_heads swa_num_attention_heads",
+    2: "index_topk_blocks index_kpool index_num_sink_tokens index_compression "
+    "num_key_value_heads num_experts_per_token num_experts_per_tok moe_topk moe_k swa_num_key_value_heads",
     1: "n_shared_experts mamba_n_groups n_groups n_group topk_group first_k_dense_replace",
     0: "num_kv_shared_layers",
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size",
@@ -138,7 +140,7 @@ def batch(kind="both", tokens=96, rows=2):
     return inputs | {"attention_mask": mask}
 
 
-def without_kernels(graph, inputs):
+def without_kernels(graph, inputs, run=boxed_nop):
     """Inductor's decompositions and partitioner, which is all that a plan depends on."""
 
     def partition(*args, **kwargs):
@@ -149,7 +151,7 @@ def without_kernels(graph, inputs):
         "decompositions": select_decomp_table(),
         "keep_inference_input_mutations": True,
     }
-    return aot_autograd(fw_compiler=boxed_nop, **settings)(graph, inputs)
+    return aot_autograd(fw_compiler=run, **settings)(graph, inputs)
 
 
 def step(model, inputs, loss_of=lambda output: output.loss):

@@ -58,13 +58,13 @@ def kept_apart(
     return sees_in_its_document
 
 
-def for_flash_attention(documents: Documents, device: torch.device) -> dict[str, Any]:
+def boundaries(documents: Documents, device: torch.device) -> dict[str, Any]:
     """The arguments of a padding-free batch. Each stretch of padding is a sequence of its own."""
     first, _, is_token = documents
     changes = is_token != is_token.roll(1, 1)
     starts = first == torch.arange(first.shape[1], device="cpu")
     if (changes & is_token & ~starts & (is_token.cumsum(1) > 1)).any():
-        raise ValueError("FlashAttention cannot keep packed documents apart if one has padding inside it")
+        raise ValueError("this attention cannot keep packed documents apart if one has padding inside it")
     edges = F.pad((starts | changes).flatten().nonzero()[:, 0], (0, 1), value=first.numel())
     on_device, longest = edges.to(device, torch.int32), int(edges.diff().max())
     return {

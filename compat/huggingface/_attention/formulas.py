@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from compat.huggingface._attention import nodes
 from compat.huggingface._attention.nodes import example, expect, function_of, shape_of
-from compat.huggingface._attention.scores import FUNCTIONS, Operand, ScoreOp, name_of
+from compat.huggingface._attention.scores import FUNCTIONS, SEES, Operand, ScoreOp, name_of
 
 
 def _without_leading_ones(node: Any) -> tuple[Any, ...]:
@@ -42,6 +43,31 @@ class Formula:
         self.operands.append(node)
         return Operand(self._first_place + len(self.operands) - 1, is_table)
 
+    def _selection(self, node: Any) -> ScoreOp:
+        """A mask that is true at given keys. It has a spare last column, for the indices that are invalid."""
+        if function_of(node) == "contiguous":
+            self.steps.append(node)
+            node = node.args[0]
+        expect(function_of(node) == "getitem" and function_of(zeros := node.args[0]) == "zeros")
+        expect(len(nodes.index_of(node)) == 2)
+        (dots, columns), (scatter, *others) = nodes.index_of(node), zeros.users
+        expect(dots is ... and isinstance(columns, slice) and (columns.start, columns.step) == (None, None))
+        expect(
+            others == [node]
+            and function_of(scatter) == "scatter_"
+            and not scatter.kwargs
+            and not scatter.users
+        )
+        _, dim, index, value = scatter.args
+        expect(dim == -1 and value is True and example(zeros).dtype == torch.bool)
+        expect(shape_of(zeros) == (*shape_of(index)[:-1], self._square[1] + 1))
+        self.steps += [node, zeros, scatter]
+        if len(shape_of(index)) == 3:
+            with index.graph.inserting_after(index):
+                index, value = index.graph.call_method("unsqueeze", (index, 1)), example(index).unsqueeze(1)
+            index.meta["example_value"] = value
+        return ScoreOp("selected", (self._operand(index, is_table=True), SEES), "bool")
+
     def _read(self, node: Any) -> Any:
         if (number := nodes.constant(node)) is not None:
             return number
@@ -55,6 +81,10 @@ class Formula:
         expect(len(shape_of(node)) <= 4 and not nodes.has_effects(node))
         self.steps.append(node)
         name, dtype = function_of(node), name_of(example(node).dtype)
+        if name == "unsqueeze" and node.args[1:] == (1,) and len(shape_of(node)) == 4:
+            return self._selection(node.args[0])
+        if name == "getitem" and function_of(node.args[0]) == "zeros":
+            return self._selection(node)
         if _only_broadcasts(node):
             return self._read(node.args[0])
         if nodes.is_cast(node):

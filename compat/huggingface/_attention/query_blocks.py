@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from compat.huggingface._attention.layout import Shape, entries_at_once, visible
@@ -19,10 +20,16 @@ def _scores_at_once(query: Tensor) -> int:
     return scores_in_a_block(rows * heads * length**2, entries_at_once(query.device))
 
 
-def _split(tiles: Sequence[Tile], query: Tensor) -> list[Tile]:
+def _entries(problem: Problem, keys: int) -> int:
+    """Of one query in one row. The gradient of a table can be wider than the scores."""
+    widths = (problem.operands[place].shape[3] for place in problem.scores.tables)
+    return problem.query.shape[1] * max([keys, *widths])
+
+
+def _split(tiles: Sequence[Tile], problem: Problem) -> list[Tile]:
     blocks = []
     for rows, queries, keys, shape in tiles:
-        step = _scores_at_once(query) // (query.shape[1] * (keys.stop - keys.start))
+        step = _scores_at_once(problem.query) // _entries(problem, keys.stop - keys.start)
         for low in range(queries.start, queries.stop, step := max(step, _FEWEST_QUERIES)):
             high = min(low + step, queries.stop)
             seen = slice(keys.start, high) if shape == Shape.CAUSAL else keys
@@ -36,18 +43,18 @@ def blind_blocks(problem: Problem) -> list[Tile]:
         return []
     blind = [piece for piece in problem.pieces if piece.shape == Shape.NONE]
     keys = slice(0, problem.key.shape[2])
-    return _split([tile._replace(keys=keys) for tile in tiles_of(blind, problem.query.device)], problem.query)
+    return _split([tile._replace(keys=keys) for tile in tiles_of(blind, problem.query.device)], problem)
 
 
 def all_blocks(problem: Problem) -> list[Tile]:
     query = problem.query
-    rows, heads, length = query.shape[:3]
-    whole, at_once = slice(0, length), _scores_at_once(query) // (heads * length**2)
+    rows, _, length = query.shape[:3]
+    whole, at_once = slice(0, length), _scores_at_once(query) // (length * _entries(problem, length))
     if at_once > 1 or not problem.scores.skips_hidden_keys:
         groups = (slice(row, row + max(at_once, 1)) for row in range(0, rows, max(at_once, 1)))
-        return _split([Tile(group, whole, whole, Shape.BAND) for group in groups], query)
+        return _split([Tile(group, whole, whole, Shape.BAND) for group in groups], problem)
     seeing = [tile for tile in tiles_of(problem.pieces, query.device) if tile.shape != Shape.NONE]
-    return _split(seeing, query) + blind_blocks(problem)
+    return _split(seeing, problem) + blind_blocks(problem)
 
 
 def _places(problem: Problem, block: Tile) -> Iterator[tuple[slice, ...]]:
@@ -62,11 +69,16 @@ def _places(problem: Problem, block: Tile) -> Iterator[tuple[slice, ...]]:
 
 def _attend(problem: Problem, block: Tile, parts: Sequence[Tensor], generator: torch.Generator) -> Tensor:
     (query, key, value, *operands), described = parts, problem.scores
+    sees = visible(problem.ranges, *block[:3])
+    if described.is_sdpa and not described.dropout and not any(each.requires_grad for each in operands):
+        scale, mask = described.for_sdpa(operands, sees)
+        # CUDA's kernel for a mask takes no grouped keys.
+        if (group := query.shape[1] // key.shape[1]) > 1:
+            key, value = (each.repeat_interleave(group, 1) for each in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     dtype, by_group = getattr(torch, described.dtype), (*key.shape[:2], -1)
     scores = query.to(dtype).reshape(*by_group, query.shape[3]) @ key.to(dtype).mT
-    scores = described.changed(
-        scores.view(*query.shape[:3], -1), operands, visible(problem.ranges, *block[:3])
-    )
+    scores = described.changed(scores.view(*query.shape[:3], -1), operands, sees)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if described.has_sinks:
         scores = torch.cat([scores, operands[-1].expand(*query.shape[:3], 1)], -1)

@@ -101,7 +101,7 @@ def _can_replace(found: Attention, *, keeps_weights: bool) -> bool:
         return _is_dead(node, own) or (node in returned and len(node.users) == 1)
 
     is_alone = all(map(is_unread, others)) and not (keeps_weights and returned)
-    return is_alone and not any(has_effects(node) for node in between if node not in own)
+    return is_alone and not any(has_effects(node) for node in between if node not in {*own, *found.of_biases})
 
 
 def _takes_token_major(node: Any) -> bool:

@@ -13,6 +13,13 @@ from torch import Tensor
 
 # Among the arguments of a `ScoreOp`. The others are numbers.
 SCORES = "scores"
+
+
+def _selected(index: Tensor, sees: Tensor) -> Tensor:
+    """`sees` gives the number of keys, and an index of that size selects none."""
+    return sees.new_zeros(*index.shape[:3], sees.shape[3] + 1).scatter_(3, index, True)[..., :-1]
+
+
 ON_SCORES: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
@@ -28,6 +35,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **ON_SCORES,
     **{name: vars(operator)[name] for name in ("lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "neg")},
     "to": lambda scores: scores,
+    "selected": _selected,
     "abs": torch.abs,
     "clamp": torch.clamp,
     "gather": lambda table, index: table.gather(3, index.expand(*table.shape[:3], -1)),
@@ -132,6 +140,8 @@ class Scores:
     has_sinks: bool = False
     # Of a call with no layout.
     is_causal: bool = False
+    # Whether the ops are those of `scaled_dot_product_attention`: a scale, and then any mask.
+    is_sdpa: bool = False
 
     @classmethod
     def of_sdpa(cls, dtype: torch.dtype, scale: float, mask: Any, **rest: Any) -> "Scores":
@@ -142,7 +152,7 @@ class Scores:
             entries, is_boolean = mask
             arguments = (entries, SCORES, -math.inf) if is_boolean else (SCORES, entries)
             ops.append(ScoreOp("where" if is_boolean else "add", arguments, exact))
-        return cls(exact, tuple(ops), **rest)
+        return cls(exact, tuple(ops), is_sdpa=True, **rest)
 
     @functools.cached_property
     def _around_the_mask(self) -> tuple[Sequence[ScoreOp], float | None]:
@@ -176,6 +186,12 @@ class Scores:
         """The places of those operands."""
         leaves = (each for op in self.ops for each in op.leaves())
         return {each.place for each in leaves if isinstance(each, Operand) and each.is_table}
+
+    def for_sdpa(self, operands: Sequence[Tensor], sees: Tensor) -> tuple[float, Tensor | None]:
+        """Its scale and its mask."""
+        scaling, *masking = self.ops
+        entries = (each for op in masking for each in op.arguments if isinstance(each, tuple))
+        return scaling.arguments[1], next((_value_of(each, sees, operands, sees) for each in entries), None)
 
     def changed(self, scores: Tensor, operands: Sequence[Tensor], sees: Tensor) -> Tensor:
         for op in self.ops:

@@ -27,7 +27,7 @@ _GAIN = 2
 # Torch 2.6 infers no schema from `list[Tensor]`.
 _ARGUMENTS = (
     "Tensor hidden, Tensor index, Tensor weights, Tensor[] parameters, Tensor key, str adapted, "
-    "ScalarType? autocast, int choices_at_once, int bytes_per_choice, int flops_per_choice"
+    "ScalarType? autocast, int choices_at_once, int bytes_per_choice, int flops_per_choice, bool is_grouped"
 )
 
 
@@ -89,6 +89,7 @@ def _experts(
     choices_at_once: int,
     bytes_per_choice: int,
     flops_per_choice: int,
+    is_grouped: bool,
 ) -> Tensor:
     total, weights = _new_total(hidden), weights.reshape(-1, 1)
     for places, tokens, experts in _chunks(index, choices_at_once):
@@ -115,6 +116,7 @@ def _experts_backward(
     choices_at_once: int,
     bytes_per_choice: int,
     flops_per_choice: int,
+    is_grouped: bool,
     are_trained: list[bool],
 ) -> list[Tensor]:
     """For the hidden states, the router's weights, and the parameters that are trained."""
@@ -155,7 +157,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         None,
         of_weights,
         [others.pop(0) if each else None for each in ctx.are_trained],
-        *[None] * 6,
+        *[None] * 7,
     )
 
 
@@ -222,7 +224,7 @@ def stand_in(
         size = _choices_at_once(choices, bytes_per_choice, trained, stream.device)
     else:
         size = chunk_tokens * found.experts_per_token
-    if may_trace and found.can_be_traced and choices <= size:
+    if may_trace and found.is_grouped and found.layer is module and choices <= size:
         return None
     places = {id(each): place for place, each in enumerate(parameters)}
     attributes = {
@@ -232,6 +234,6 @@ def stand_in(
         "compat_key": key_of(found.layer),
         "compat_choices": size if chunk_tokens == "auto" else 0,
         "compat_tokens": chunk_tokens,
-        "compat_costs": (bytes_per_choice, 2 * sum(map(math.prod, shapes))),
+        "compat_costs": (bytes_per_choice, 2 * sum(map(math.prod, shapes)), found.is_grouped),
     }
     return _transformers.StandIn({"forward": _forward}, attributes)

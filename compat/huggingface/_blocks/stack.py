@@ -45,7 +45,7 @@ def _own_forward(forward: Forward) -> Callable[..., Any]:
 
 def _applies(block: nn.Module, _: Args, kwargs: Kwargs) -> bool:
     step = _step.current()
-    return is_training(block) or ARGUMENT in kwargs or (step is not None and step.sequences is not None)
+    return is_training(block) or ARGUMENT in kwargs or (step is not None and step.documents is not None)
 
 
 def _documents(step: Step | None, kwargs: Kwargs) -> Sequences | None:
@@ -217,6 +217,8 @@ class Stack:
         documents = _documents(step, kwargs)
         if step and step.documents and block in self.mixers:
             step.has_leaked = step.has_leaked or not documents or not self.mixers[block].are_all_known
+        if step and step.awaits_boundaries:
+            step.awaits_boundaries = not _transformers.has_mask_of_boundaries(kwargs)
         own = plain = _own_forward(forward)
         if documents and block in self.mixers:
             own = functools.partial(self.mixers[block].run_apart, documents, plain)

@@ -33,7 +33,7 @@ def slot_of(name: str | None, module: nn.Module, args: Args) -> str | int | None
 
 
 def has_convolution(module: nn.Module) -> bool:
-    return any(isinstance(each, nn.Conv1d) for each in module.modules())
+    return any(map(_transformers.is_convolution, module.modules()))
 
 
 def _attends(module: nn.Module) -> bool:
@@ -43,7 +43,7 @@ def _attends(module: nn.Module) -> bool:
 def _around_convolutions(module: nn.Module) -> Iterator[nn.Module | None]:
     """For each, the nearest module that takes a cache. `None` for one that has none."""
     for child in filter(has_convolution, module.children()):
-        inner = [None] if isinstance(child, nn.Conv1d) else list(_around_convolutions(child))
+        inner = list(_around_convolutions(child)) or [None]
         yield from [child] if None in inner and cache_name(child) else inner
 
 
@@ -54,7 +54,7 @@ def mixers_in(block: nn.Module) -> list[nn.Module]:
         if isinstance(child, nn.Conv1d):
             return []
         if has_convolution(child):
-            inner = list(_around_convolutions(child))
+            inner = list(_around_convolutions(child)) or [None]
             found += [child] if None in inner else inner
         elif state_name(child) and (_transformers.has_linear_attention(block) or not cache_name(child)):
             found.append(child)

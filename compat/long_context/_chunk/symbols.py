@@ -1,5 +1,6 @@
 """The symbolic sizes of one graph, and the nodes from which a loop can be told their values."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -61,13 +62,18 @@ class Symbols:
                 return write.call(graph, function, left, right)
             return function(left, right)
 
+        def variable(symbol: Any) -> Any:
+            if function := exact.FUNCTIONS.get(type(symbol).__name__):
+                parts = (self.compute(exact.normalized(each), graph, copy_of) for each in symbol.args)
+                return functools.reduce(functools.partial(combine, function), parts)
+            origin, dim = self._origins[symbol]
+            value = copy_of(origin)
+            return value if dim is None else write.call(graph, torch.ops.aten.sym_size.int, value, dim)
+
         total = None
         for coefficient, factors in exact.terms(size):
             term: Any = None if coefficient == 1 and factors else coefficient
-            for symbol in factors:
-                origin, dim = self._origins[symbol]
-                value = copy_of(origin)
-                value = value if dim is None else write.call(graph, torch.ops.aten.sym_size.int, value, dim)
+            for value in map(variable, factors):
                 term = value if term is None else combine(operator.mul, term, value)
             total = term if total is None else combine(operator.add, total, term)
         return total

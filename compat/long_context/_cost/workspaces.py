@@ -36,6 +36,8 @@ def _in_query_blocks(node: Node, name: str) -> int:
     query, key = (read.argument(node, operand) for operand in ("query", "key"))
     dense = math.prod(hints.shape(query)[:3]) * hints.shape(key)[2]
     scores = scores_in_a_block(dense, read.argument(node, "scores_at_once"))
+    if "gather" in read.argument(node, "scores"):  # with its indices
+        scores *= 2
     if "backward" not in name:
         return 12 * scores
     return 16 * scores + (8 * hints.numel(key) if key.meta["val"].itemsize == 2 else 0)
@@ -53,7 +55,9 @@ def _in_chunks_of_choices(node: Node, name: str) -> int:
         return total + chunk // 2 + sum(merged)
     weights = zip(parameters, read.argument(node, "are_trained"), strict=True)
     second = [hints.nbytes(each) for each, is_trained in weights if is_trained and count > 1]
-    return total + chunk + sum(merged) + max([0, *merged, *second])
+    # A loop over the experts sums each weight's gradient apart, until the chunk's last expert.
+    sums = 0 if read.argument(node, "is_grouped") else sum(second)
+    return total + chunk + sum(merged) + max([0, *merged, *second]) + sums
 
 
 def _in_segments(node: Node, name: str, result_bytes: int) -> int:
