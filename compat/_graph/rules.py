@@ -57,6 +57,8 @@ class Rule:
     is_inlined: bool = False
     # About as cheap as reading its operands, and no larger.
     is_copy: bool = False
+    # It orders entries, so a second run on rebuilt values could choose others.
+    ranks: bool = False
 
 
 _VIEW = Rule(Kind.VIEW, pure=True, is_copy=True)
@@ -117,7 +119,8 @@ _TABLE = {
     "_softmax_backward_data _log_softmax_backward_data": Rule(Kind.OTHER, signature=signatures.along_dim),
     "native_layer_norm": Rule(Kind.OTHER, True, signatures.layer_norm),
     "_fused_rms_norm": Rule(Kind.OTHER, pure=True),
-    "cumsum topk sort": Rule(Kind.OTHER, signature=signatures.along_dim),
+    "cumsum": Rule(Kind.OTHER, signature=signatures.along_dim),
+    "topk sort": Rule(Kind.OTHER, signature=signatures.along_dim, ranks=True),
     "flip prims.rev": Rule(Kind.OTHER, signature=signatures.along_dims),
     "copy_ argmax argmin max min all roll new_zeros new_ones new_empty lift_fresh_copy": Rule(Kind.OTHER),
     "embedding_dense_backward select_backward native_layer_norm_backward": Rule(Kind.OTHER),

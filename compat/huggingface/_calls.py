@@ -201,9 +201,16 @@ class Calls:
         )
 
     def _close(self, step: Step, module: nn.Module) -> None:
-        if step.documents and (step.has_leaked or step.awaits_boundaries or not step.has_kept_apart):
+        is_foreign = not _transformers.has_known_attention(self.structure.decoder.config)
+        if (
+            step.has_leaked
+            or step.awaits_boundaries
+            or (step.documents and not (step.has_kept_apart or is_foreign))
+        ):
             raise self._cannot_keep_apart()
-        if step.documents:
+        if step.documents and not step.has_kept_apart:
+            step.notes.warn(STEP, "your own attention gets no mask, so it must keep packed documents apart")
+        elif step.documents:
             step.notes.add(
                 STEP, "packed documents are kept apart, which stock does only with no mask and no cache"
             )

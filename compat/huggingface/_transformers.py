@@ -92,6 +92,10 @@ def attention_of(config: Any) -> str:
     return str(getattr(config, "_attn_implementation", "unknown"))
 
 
+def has_known_attention(config: Any) -> bool:
+    return attention_of(config) in ("eager", "sdpa", "flex_attention") or "flash" in attention_of(config)
+
+
 def is_block(module: nn.Module) -> bool:
     return _block_class is not None and isinstance(module, _block_class)
 
@@ -326,8 +330,8 @@ class Experts(NamedTuple):
 
 
 @functools.cache
-def _is_a_layer_of_experts(kind: Any) -> bool:
-    names = list(inspect.signature(kind.forward).parameters)[1:]
+def _takes_choices(forward: Any) -> bool:
+    names = list(inspect.signature(forward).parameters)[1:]
     return names == ["hidden_states", "top_k_index", "top_k_weights"]
 
 
@@ -342,7 +346,7 @@ def experts_in(module: Any, device: torch.device) -> Experts | None:
         names = () if module.disable_adapters else module.active_adapters
         adapters += [(weight, module, name, module.scaling[name]) for name in names if name in module.lora_A]
         module = module.base_layer
-    if not _is_a_layer_of_experts(type(module)) and not {"has_gate", "is_transposed"} <= vars(module).keys():
+    if not _takes_choices(type(module).forward) and not {"has_gate", "is_transposed"} <= vars(module).keys():
         return None
     config = getattr(module, "config", None)
     parts = list(module.modules())

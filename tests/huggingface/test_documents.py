@@ -135,10 +135,32 @@ def test_flash_attention_is_given_the_documents_of_padded_rows():
     assert relative_error(step(model, inputs), step_apart(reference, documents)) < 1e-5
 
 
-def test_a_model_that_hands_its_blocks_no_arguments_says_that_it_cannot_keep_them_apart(caplog):
-    model, _, _ = on_the_floor(tiny("mamba", layers=1))
-    step(model, packed(LENGTHS)[0])
-    assert any("may see each other" in each for each in warnings_in(caplog))
+def test_an_attention_of_the_users_that_takes_no_mask_is_left_to_it(caplog):
+    sdpa = transformers.integrations.sdpa_attention.sdpa_attention_forward
+    transformers.AttentionInterface.register("own", sdpa)
+    model, reference, _ = on_the_floor(tiny("llama", layers=1, attention="own"))
+    assert error(model, reference, packed(LENGTHS)[0]) < 1e-5
+    assert any("it must keep packed documents apart" in each for each in warnings_in(caplog))
+
+
+def test_a_model_that_selects_its_keys_is_given_the_boundaries_of_one_row():
+    pytest.importorskip("transformers", minversion="5.27")
+    model, reference, _ = on_the_floor(tiny("deepseek_v32", index_topk=64))
+    inputs, documents = packed(LENGTHS, left=9, right=5)
+    want = step_apart(reference, documents)
+    assert relative_error(step(model, inputs), want) < 1e-5
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(**inputs).loss, want[0])
+    with pytest.raises(ValueError, match="cannot keep packed documents apart"):
+        model(**{name: each.repeat(2, 1) for name, each in inputs.items()})
+
+
+@pytest.mark.parametrize("family", ["kolibri1_1", "cpmant"])
+def test_documents_that_would_see_each_other_are_refused(family):
+    pytest.importorskip("transformers", minversion="5.27")
+    model, _, _ = on_the_floor(tiny(family))
+    with pytest.raises(ValueError, match="cannot keep packed documents apart"):
+        model(**packed(LENGTHS)[0])
 
 
 def test_the_work_for_a_mask_grows_linearly_with_the_documents():

@@ -117,7 +117,7 @@ def test_the_peak_is_well_below_checkpointings_and_is_predicted():
 
 
 def test_blocks_that_run_several_times_are_predicted():
-    loops = {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 6}
-    model, _, handle = compiled(tiny("dory", layers=3, **loops))
+    loops = {"n_recurrent_loops": 3}
+    model, _, handle = compiled(tiny("dory", layers=None, **loops))
     peak = peak_of(model, batch())
     assert handle.report().predicted_peak == pytest.approx(peak, rel=0.15)

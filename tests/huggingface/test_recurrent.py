@@ -31,6 +31,12 @@ from compat.huggingface._recurrent.tiles import cut
 
 FAMILIES = ["qwen3_5_text", "nemotron_h", "granitemoehybrid", "lfm2"]
 LENGTHS = [70, 1, 9, 33, 5, 150]
+# On a GPU the mixers run the kernels that are installed, some of which use TF32.
+TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}
+
+
+def on(device, inputs):
+    return {name: each.to(device) for name, each in inputs.items()}
 
 
 def mixer_of(model):
@@ -39,22 +45,22 @@ def mixer_of(model):
 
 @needs_states
 @pytest.mark.parametrize("family", FAMILIES)
-def test_segments_give_eagers_gradients(family):
-    model, reference, handle = on_the_floor(hybrid(family))
-    inputs = batch(tokens=129) | ({"output_router_logits": True} if "moe" in family else {})
-    assert error(model, reference, inputs) < 1e-5
+def test_segments_give_eagers_gradients(family, device):
+    model, reference, handle = on_the_floor(hybrid(family).to(device))
+    inputs = on(device, batch(tokens=129)) | ({"output_router_logits": True} if "moe" in family else {})
+    assert error(model, reference, inputs) < TOLERANCE[device.type]
     assert handle.report().blocks["in segments"] == 1
     assert "segments of up to 65 tokens" in str(handle)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "falcon_h1"])
-def test_documents_stay_apart_in_training_and_in_evaluation(family):
-    model, reference, _ = on_the_floor(hybrid(family))
+def test_documents_stay_apart_in_training_and_in_evaluation(family, device):
+    model, reference, _ = on_the_floor(hybrid(family).to(device))
     inputs, documents = packed(LENGTHS, left=9, right=5)
-    want = step_apart(reference, documents)
-    assert relative_error(step(model, inputs), want) < 1e-5
+    inputs, want = on(device, inputs), step_apart(reference, [on(device, each) for each in documents])
+    assert relative_error(step(model, inputs), want) < TOLERANCE[device.type]
     with torch.no_grad():
-        torch.testing.assert_close(model.eval()(**inputs).loss, want[0])
+        assert relative_error([model.eval()(**inputs).loss], want[:1]) < TOLERANCE[device.type]
 
 
 def with_a_hook(model):
@@ -111,9 +117,9 @@ def test_a_kernel_that_spoils_the_state_or_its_gradient_is_found_out(spoil, monk
 
 @needs_states
 @pytest.mark.parametrize("family", ["mamba", "falcon_mamba"])
-def test_a_scan_that_takes_no_state_goes_on_from_one(family):
-    model, reference, handle = on_the_floor(hybrid(family))
-    assert error(model, reference, batch(tokens=129)) < 1e-5
+def test_a_scan_that_takes_no_state_goes_on_from_one(family, device):
+    model, reference, handle = on_the_floor(hybrid(family).to(device))
+    assert error(model, reference, on(device, batch(tokens=129))) < TOLERANCE[device.type]
     assert handle.report().blocks == {"in segments": 2}
 
 

@@ -82,6 +82,13 @@ def looked_up_and_written_out(q, k, v, mask, extra):
     return (q @ k.transpose(2, 3) + (relative_bias(q * 2, q.shape[2]) * extra + mask)).softmax(-1) @ v
 
 
+def selected(q, k, v, mask, extra):
+    index = (q[:, 0, :, :5].detach().abs() * 40).long().clamp(0, length := q.shape[2])
+    sees = torch.zeros(len(q), length, length + 1, dtype=torch.bool)
+    sees.scatter_(-1, index, True)
+    return F.scaled_dot_product_attention(q, k, v, sees[..., :length].contiguous().unsqueeze(1) & (mask == 0))
+
+
 def bias_changed_in_place(q, k, v, mask, extra):
     bias = extra + mask
     bias[..., 0] = 1.0
@@ -147,6 +154,7 @@ def rewritten_error(attention, length=70):
         two_masks,
         looked_up,
         looked_up_and_written_out,
+        selected,
     ],
 )
 def test_an_attention_that_is_written_out(attention):
@@ -257,6 +265,16 @@ def test_with_inductors_kernels(device, family):
     model, reference, handle = compiled(model, backend="inductor", recompute_attention=True)
     assert error(model, reference, {name: each.to(device) for name, each in batch().items()}) < 1e-3
     assert is_without_dense_parts(handle)
+
+
+@pytest.mark.slow
+def test_keys_that_an_indexer_selects():
+    pytest.importorskip("transformers", minversion="5.27")
+    model, reference, handle = compiled(tiny("deepseek_v32", layers=1), recompute_attention=True)
+    for tokens in (96, 2048):
+        assert error(model, reference, inputs := batch("left", tokens, rows=1)) < 1e-4
+        assert is_without_dense_parts(handle)
+    assert peak_of(model, inputs) < 0.25 * peak_of(checkpointed(reference), inputs)
 
 
 def test_the_backward_by_heads(monkeypatch):

@@ -108,6 +108,13 @@ def test_a_tiny_first_batch_does_not_cost_longer_ones_their_plan():
     assert set(handle.report().blocks) <= PLANNED
 
 
+def test_a_first_block_that_needs_few_gradients_does_not_cost_the_others_their_plan():
+    model = adapted(tiny("llama"), target_modules=["up_proj"])
+    model, reference, handle = compiled(model, recompute_attention=True)
+    assert error(model, reference, batch()) < 1e-5
+    assert handle.report().blocks.get("attention recomputed")
+
+
 def with_dora(model, **settings):
     return adapted(model, use_dora=True, **settings)
 

@@ -47,6 +47,33 @@ def test_labels_with_symbols_of_their_own_are_chunked_with_the_logits(device):
     assert not compiled.whole_values(TINY.vocabulary, 3 * 40)
 
 
+class PooledScores(torch.nn.Module):
+    """Each token's best scores against the means of groups of tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        keys = x[:, : x.shape[1] // 4 * 4].unflatten(1, (-1, 4)).mean(2).detach()
+        scores = torch.bmm(self.layer(x), keys.mT).tanh()
+        return (
+            scores.topk(torch.sym_min(keys.shape[1], 12), -1).values.square().sum()
+            + self.layer(x).sin().sum()
+        )
+
+
+@pytest.mark.every_release
+def test_sizes_that_are_quotients_and_minima_of_the_length(device):
+    compat.apply("min_cut", min_sequence=16, chunk_tokens=8)
+    model, known = PooledScores().to(device), len(plans())
+    compiled = torch.compile(model)
+    for tokens in (101, 57, 64, 33):
+        torch._dynamo.maybe_mark_dynamic(x := torch.randn(2, tokens, 4, device=device), 1)
+        assert error_against_eager(compiled, model, [x]) <= 1e-5
+    assert {plan.chunk_tokens for plan in plans()[known:]} == {8}
+
+
 @pytest.mark.parametrize(
     ("span", "lengths", "chunked"),
     [

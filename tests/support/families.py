@@ -239,9 +239,10 @@ has eager's loss and gradients with [`compat.huggingface.compile`](huggingface.m
 With `recompute_attention=True`, each has a measured peak of at most 1.02 times checkpointing's. For each
 with the full saving, the report's prediction is within 15% of that peak.
 
-The full saving means chunks in every block, no dense mask and no full logits. The other rows name what is
-missing. The sweep builds no kernels, so its blocks with dense scores run under checkpointing. Inductor plans
-those.
+The full saving means chunks in every block, no dense mask and no full logits. It must hold again on a longer
+batch, whose graphs serve all lengths, and no value in them may grow faster than the length. The other rows
+name what is missing. The sweep builds no kernels, so its blocks with dense scores run under checkpointing.
+Inductor plans those.
 
 | Outcome | Count | Families |
 |---|---|---|

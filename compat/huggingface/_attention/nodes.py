@@ -19,6 +19,8 @@ _SYNONYMS = {
     "truediv": "div",
     "itruediv": "div",
     "maximum": "max",
+    "__eq__": "eq",
+    "__ne__": "ne",
 }
 
 
@@ -110,7 +112,7 @@ def constant(node: Any) -> float | None:
 
 def has_effects(node: Node) -> bool:
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    is_logical = name in ("and_", "or_", "not_")
+    is_logical = name in ("and_", "or_", "not_", "__eq__", "__ne__")
     is_in_place = (name.endswith("_") and not is_logical) or name in (
         "iadd",
         "isub",

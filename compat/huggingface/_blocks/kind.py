@@ -142,13 +142,14 @@ class Kind:
             return Obstacle("other code has taken over torch's functions")
         if any("attentions" in name for name in recorded_inside_blocks()):
             return Obstacle("the call asks for attention's weights, whose gradients a graph would hide")
-        refusal = self._refusals.get(_own_code(module)) if self._refusals else None
+        refusal = self._refusals.get((stream.requires_grad, *_own_code(module))) if self._refusals else None
         return refusal if refusal and stream.shape[:-1].numel() <= refusal.most_tokens else None
 
-    def refuse(self, module: nn.Module, refusal: Refused) -> None:
+    def refuse(self, module: nn.Module, stream: Tensor, refusal: Refused) -> None:
         """Call this once the module's own code has run. If that raises too, the input was at fault."""
         if refusal.is_lasting:
-            self._refusals[_own_code(module)] = refusal.obstacle
+            # A first block whose input needs no gradient has another graph than the rest.
+            self._refusals[(stream.requires_grad, *_own_code(module))] = refusal.obstacle
 
     def _attempt(
         self,

@@ -262,7 +262,7 @@ class Stack:
         if any(_is_dense_mask(each, stream) for each in given):
             notes.add(kind.name, "is given a dense mask")
         if refusal:
-            kind.refuse(block, refusal)
+            kind.refuse(block, stream, refusal)
         if step:
             step.order.append(self._places[block])
             if len(step.order) > len(step.ways) + (self._places[block] not in step.ways):
@@ -314,5 +314,5 @@ class Stack:
         result = forward.original()(*args, **kwargs)
         step.notes.add(kind.name, f"runs as before: {obstacle.reason}")
         if refusal:
-            kind.refuse(norm, refusal)
+            kind.refuse(norm, stream, refusal)
         return result

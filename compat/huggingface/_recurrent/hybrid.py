@@ -151,5 +151,5 @@ class HybridKind(Kind):
         # A hook on saved tensors may keep a copy of each key, and drop the key itself.
         for each in tree_leaves(result):
             if isinstance(each, Tensor) and each.grad_fn:
-                each.grad_fn.metadata["compat_mixers"] = calls
+                each.grad_fn.metadata["compat_mixers"] = calls  # type: ignore[index]
         return result

@@ -63,7 +63,7 @@ class RecurrentKind:
             return Obstacle("it runs other code, which would see one segment at a time")
         return self._refusal
 
-    def refuse(self, _: nn.Module, refusal: Refused) -> None:
+    def refuse(self, _: nn.Module, __: Tensor, refusal: Refused) -> None:
         """Call this once the block's own code has run. If that raises too, the input was at fault."""
         if refusal.is_lasting:
             self._refusal = refusal.obstacle

@@ -116,7 +116,7 @@ def _through_a_tile(
     results = [each for each in tree_leaves(parts) if isinstance(each, Tensor)]
     with torch.autocast(tokens.device.type, enabled=False):
         torch.autograd.backward(
-            [*results, *map(last.get, gradients[1])], [*gradients[0], *gradients[1].values()]
+            [*results, *(last[name] for name in gradients[1])], [*gradients[0], *gradients[1].values()]
         )
     return tokens.grad, {name: each.grad for name, each in states.items()}
 

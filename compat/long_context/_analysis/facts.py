@@ -32,6 +32,8 @@ class Facts:
         weights = {ops.uncast(read.operands(node)[-1]) for node in products}
         square = (self.sequence.length,) * 2
         masks = {node for node in self.forward if read.rank(node) >= 3 and hints.shape(node)[-2:] == square}
+        ours = (node for node in self.forward if read.op_name(node).startswith("compat."))
+        masks |= {each for node in ours for each in node.all_input_nodes if not read.is_float(each)}
         return [node for node in weights | masks if node.op == "placeholder"]
 
     @functools.cached_property

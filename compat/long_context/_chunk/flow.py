@@ -3,7 +3,7 @@
 Every node is one of three kinds:
 
 - whole: it runs once, outside the loops;
-- pinned: it runs in exactly one loop, being a matmul, a sum over tokens or downstream of one;
+- pinned: it runs in exactly one loop, being a matmul, a sum over tokens, a ranking or downstream of one;
 - floating: a view, or cheap to make from whole values, so it runs wherever it is needed.
 """
 
@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from compat._graph import exact, hints, ops, read
 from compat._graph.axes import Axis, Split
-from compat._graph.rules import Kind
+from compat._graph.rules import Kind, rule_of
 from compat.long_context._analysis.tokens import token_split
 from compat.long_context._chunk.symbols import Symbols
 
@@ -100,7 +100,7 @@ class Flow:
             if ops.is_view(node):
                 downstream.update([node] if follows_pinned else [])
                 held[node] = holds
-            elif ops.is_matmul(node) or not self.splits[node].result or follows_pinned:
+            elif ops.is_matmul(node) or not self.splits[node].result or follows_pinned or rule_of(node).ranks:
                 downstream.add(node)
                 self.pinned.add(node)
             elif node in self.needed_whole or (read.is_getitem(node) and not flowing):
