@@ -85,7 +85,7 @@ class Projection:
     def _needs(self, block: Any, inputs: Any, way: Way, batch: Batch, step: _step.Step) -> dict[Way, Need]:
         name, key, stream = type(block).__name__, size_key(block), stream_of(*inputs)
         assert stream is not None
-        kind = kind_of(block, name, self.structure.decoder, self._settings, self._keys.count(key))
+        kind = kind_of(block, name, self.structure, self._settings)
         if isinstance(kind, RecurrentKind):
             kind = self._recurrent.setdefault(key, kind)
         try:

@@ -143,9 +143,12 @@ def test_an_attention_of_the_users_that_takes_no_mask_is_left_to_it(caplog):
     assert any("it must keep packed documents apart" in each for each in warnings_in(caplog))
 
 
-def test_a_model_that_selects_its_keys_is_given_the_boundaries_of_one_row():
+@pytest.mark.parametrize(
+    ("family", "budget"), [("deepseek_v32", "index_topk"), ("qwen4_text", "indexer_budget")]
+)
+def test_a_model_that_selects_its_keys_is_given_the_boundaries_of_one_row(family, budget):
     pytest.importorskip("transformers", minversion="5.27")
-    model, reference, _ = on_the_floor(tiny("deepseek_v32", index_topk=64))
+    model, reference, _ = on_the_floor(tiny(family, **{budget: 64}))
     inputs, documents = packed(LENGTHS, left=9, right=5)
     want = step_apart(reference, documents)
     assert relative_error(step(model, inputs), want) < 1e-5

@@ -266,3 +266,11 @@ def test_logits_are_refused_once_an_adapter_is_merged_into_a_frozen_head():
     model.merge_adapter()
     with pytest.raises(RuntimeError, match="keep_logits"):
         output.logits.sum()
+
+
+def test_batches_of_other_shapes_and_as_many_tokens_keep_the_plan(caplog):
+    model, reference, handle = compiled(tiny("llama", layers=1), chunk_tokens="auto")
+    for rows, tokens in ((2, 256), (4, 128)):
+        assert error(model, reference, batch("none", tokens, rows)) < 1e-5
+    assert handle.report().predicted_peak
+    assert not warnings_in(caplog)

@@ -270,8 +270,10 @@ def test_with_inductors_kernels(device, family):
 @pytest.mark.slow
 def test_keys_that_an_indexer_selects():
     pytest.importorskip("transformers", minversion="5.27")
-    model, reference, handle = compiled(tiny("deepseek_v32", layers=1), recompute_attention=True)
-    for tokens in (96, 2048):
+    model, reference, handle = compiled(
+        tiny("deepseek_v32", layers=1, index_topk=128), recompute_attention=True
+    )
+    for tokens in (1024, 2048):
         assert error(model, reference, inputs := batch("left", tokens, rows=1)) < 1e-4
         assert is_without_dense_parts(handle)
     assert peak_of(model, inputs) < 0.25 * peak_of(checkpointed(reference), inputs)

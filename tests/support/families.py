@@ -56,9 +56,10 @@ def _in_eager_mode(family, layers):
     model, inputs = build() if build else (tiny_models.tiny(family, layers), tiny_models.batch())
     if hasattr(model.config.get_text_config(), "output_router_logits"):
         inputs["output_router_logits"] = True
+    fresh = copy.deepcopy(model)
     want = [each.clone() for each in _step(model, inputs)]
     assert relative_error(_step(model, inputs), want) < _TOLERANCE, "it does not repeat itself"
-    return model, inputs, want
+    return fresh, model, inputs, want
 
 
 def _packing(model, inputs):
@@ -70,6 +71,8 @@ def _packing(model, inputs):
     first = length // 2 - 3
     inputs = {name: each for name, each in inputs.items() if isinstance(each, torch.Tensor)}
     inputs["position_ids"] = torch.cat([torch.arange(first), torch.arange(length - first)])[None] + start
+    if model.config.model_type == "xlm":  # it broadcasts none
+        inputs["position_ids"] = inputs["position_ids"].expand_as(ids)
     inputs["labels"] = ids.index_fill(1, torch.arange(first + 1), -100)
     inputs["attention_mask"] = torch.ones_like(ids)
     others = inputs | {"input_ids": torch.cat([ids[:, :first].roll(1, 0).flip(1), ids[:, first:]], 1)}
@@ -128,7 +131,6 @@ def _peaks(model, reference, inputs, handle):
         gc.collect()
         return peak_bytes(lambda: _loss(model(**inputs)).backward(), torch.device("cpu"))
 
-    reference = copy.deepcopy(reference)
     reference.config.use_cache = False  # or RoFormer fills its cache twice
     if reference.supports_gradient_checkpointing:
         checkpointed(reference)
@@ -169,10 +171,10 @@ class Verdict(NamedTuple):
 
 def judge(family):
     try:
-        model, inputs, want = _built(family)
+        model, reference, inputs, want = _built(family)
     except Exception as error:
         return Verdict(NOT_BUILT, repr(error))
-    reference, backend = copy.deepcopy(model), _Backend()
+    backend = _Backend()
     handle = compat.huggingface.compile(model, backend=backend, chunk_tokens=32, recompute_attention=True)
     errors, graphs = [], []
     for _ in range(2):

@@ -27,8 +27,15 @@ def _only_broadcasts(node: Any) -> bool:
     )
 
 
+def _is_view_of_an_input(node: Any) -> bool:
+    is_slice = function_of(node) == "getitem" and all(
+        isinstance(each, slice) for each in nodes.index_of(node)
+    )
+    return node.op == "placeholder" or (is_slice and _is_view_of_an_input(node.args[0]))
+
+
 class Formula:
-    """It raises `Unreadable` unless `node` follows from the mask and from tensors that are not dense."""
+    """It raises `Unreadable` unless `node` follows from the mask, inputs and tensors that are not dense."""
 
     def __init__(self, node: Node, first_place: int) -> None:
         self._square, self._first_place = shape_of(node)[-2:], first_place
@@ -36,6 +43,7 @@ class Formula:
         self.operands: list[Node] = []
         self.steps: list[Node] = []
         self.mask: Node | None = None
+        self.has_dense_input = False
         self.argument = self._read(node)
 
     def _operand(self, node: Any, *, is_table: bool = False) -> Operand:
@@ -78,6 +86,9 @@ class Formula:
         expect(isinstance(example(node), Tensor))
         if shape_of(node)[-2:] != self._square:
             return self._operand(node)
+        if _is_view_of_an_input(node):
+            self.has_dense_input = True
+            return self._operand(node)
         expect(len(shape_of(node)) <= 4 and not nodes.has_effects(node))
         self.steps.append(node)
         name, dtype = function_of(node), name_of(example(node).dtype)
@@ -97,5 +108,5 @@ class Formula:
             )
             return ScoreOp(name, (self._operand(table, is_table=True), self._read(index)), dtype)
         arguments = tuple(map(self._read, node.args))
-        expect(name == "where" or isinstance(arguments[0], tuple))
+        expect(name in ("where", "add", "sub", "mul") or isinstance(arguments[0], tuple))
         return ScoreOp(name, arguments, dtype)

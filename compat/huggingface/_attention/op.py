@@ -11,6 +11,7 @@ from compat.huggingface._attention import fused, kernels, query_blocks
 from compat.huggingface._attention.layout import Layout, Piece, entries_at_once, unmasked
 from compat.huggingface._attention.problem import Problem, empty_results, token_major
 from compat.huggingface._attention.scores import SEES, Scores
+from compat.huggingface._forwards import autocast_device
 from compat.huggingface._inside_ops import as_outside_an_op
 
 # CUDA's kernels want a multiple of this many features.
@@ -175,9 +176,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
     """As `scaled_dot_product_attention` with the mask that `layout` stands for, and grouped keys."""
-    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
-        query, key, value = (
-            each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value)
-        )
+    if torch.is_autocast_enabled(device := autocast_device(query)) and query.dtype != torch.float64:
+        query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return run(query, key, value, Scores.of_sdpa(query.dtype, scale, (SEES, True), dropout=dropout), layout)

@@ -75,6 +75,8 @@ class Attention:
     operands: tuple[tuple[Node, bool], ...] = ()
     # The nodes of the biases that it works out itself. Other code may need them too.
     of_biases: tuple[Node, ...] = ()
+    # Of its last bias. Torch's own kernel is then faster, and takes little more.
+    has_dense_input: bool = False
     sinks: tuple[Node, bool] | None = None
     # The scores, where the softmax takes them.
     softmax_input: Node | None = None
@@ -104,7 +106,8 @@ class Attention:
         expect(None in (self.mask, formula.mask) or self.mask is formula.mask)
         operands = (*self.operands, *((each, False) for each in formula.operands))
         steps, mask = (*self.of_biases, *formula.steps), self.mask or formula.mask
-        return dataclasses.replace(self, mask=mask, operands=operands, of_biases=steps), formula.argument
+        found = dataclasses.replace(self, mask=mask, operands=operands, of_biases=steps)
+        return dataclasses.replace(found, has_dense_input=formula.has_dense_input), formula.argument
 
     def preceded_by(self, function: str, arguments: Any, node: Any) -> "Attention":
         op = ScoreOp(function, tuple(arguments), name_of(example(node).dtype))
@@ -275,7 +278,11 @@ def _one_call(node: Any) -> Attention:
     if mask:
         found, entries = found.taking(mask, is_flat=False)
         hides = entries, example(mask).dtype == torch.bool
-    expect(found.mask or found.of_biases or (is_unfused and example(query).is_cpu))
+    expect(
+        found.mask
+        or (found.of_biases and not found.has_dense_input)
+        or (is_unfused and example(query).is_cpu)
+    )
     scores = Scores.of_sdpa(dtype, scale, hides, dropout=float(dropout), is_causal=is_causal)
     return dataclasses.replace(found, scores=scores)
 

@@ -36,6 +36,8 @@ from compat.huggingface._transformers import collector, recorded_inside_blocks
 _MOST_HELD = 0.9
 # Part of what a plan holds may not grow with the batch, so one that is this many times as long tries again.
 _RETRY = 4
+# Of what a plan spares in one block, beside a checkpoint.
+_REPAID = 0.8
 
 
 def _as_traced(value: Any) -> Any:
@@ -67,8 +69,11 @@ def _call(
     return result, recorded
 
 
-def _above_the_floor(way: Way, stream: Tensor, is_fused: bool, cost: Cost) -> Obstacle | None:
-    if cost.held - (cost.attention if way is Way.SAVE else 0) >= _MOST_HELD * stream.nbytes:
+def _above_the_floor(way: Way, stream: Tensor, is_fused: bool, depth: int, cost: Cost) -> Obstacle | None:
+    surplus = cost.held - (cost.attention if way is Way.SAVE else 0)
+    # As when an indexer's choices are held, in place of the scores that it had for each pair of tokens.
+    is_repaid = depth * surplus < _REPAID * (cost.stock_peak - cost.plan.predicted_peak)
+    if surplus >= _MOST_HELD * stream.nbytes and not is_repaid:
         return Obstacle(
             f"its plan would hold more than a checkpoint: the results of {', '.join(cost.plan.saved)}",
             most_tokens=_RETRY * cost.tokens,
@@ -96,8 +101,9 @@ def _own_code(module: nn.Module) -> tuple[Any, ...]:
 class Kind:
     """Modules of one class and size. It keeps their graphs, and what compiling them has shown."""
 
-    def __init__(self, name: str, settings: Settings, *, is_block: bool) -> None:
-        self.name, self._is_block = name, is_block
+    def __init__(self, name: str, settings: Settings, depth: int = 0) -> None:
+        """`depth` is the number of blocks in the model, and 0 for a norm."""
+        self.name, self._depth = name, depth
         self._refusals: dict[tuple[Any, ...], Obstacle] = {}
         self._needs_dense_mask: set[tuple[Any, ...]] = set()
         # Of the graphs that ran last, by whether their step had a dense mask.
@@ -172,10 +178,10 @@ class Kind:
             each.nbytes for each in tree_leaves(inputs) if type(each) is Tensor and each.ndim < 4
         )
         keeps_weights = _keeps_weights(module) or not _transformers.is_library_code(function)
-        if self._is_block:
+        if self._depth:
             call.rewrite = _rewrite_attention
             call.check_cost = functools.partial(
-                _above_the_floor, way, stream, self._compiled[way].is_inductor
+                _above_the_floor, way, stream, self._compiled[way].is_inductor, self._depth
             )
         try:
             outputs = self._compiled[way](

@@ -56,13 +56,14 @@ def _documents(step: Step | None, kwargs: Kwargs) -> Sequences | None:
     return None if may_run_again else step.sequences
 
 
-def kind_of(
-    block: nn.Module, name: str, decoder: Any, settings: Settings, count: int
-) -> Kind | RecurrentKind:
-    """For `count` blocks of one class and size."""
-    if not is_recurrent(block, decoder):
-        return Kind(name, settings, is_block=True)
-    return (HybridKind if needs_a_graph(block) else RecurrentKind)(name, settings, count)
+def kind_of(block: nn.Module, name: str, structure: Structure, settings: Settings) -> Kind | RecurrentKind:
+    """For it and its equals."""
+    if not is_recurrent(block, structure.decoder):
+        return Kind(name, settings, len(structure.blocks))
+    count = list(map(size_key, structure.blocks)).count(size_key(block))
+    if needs_a_graph(block):
+        return HybridKind(name, settings, count, len(structure.blocks))
+    return RecurrentKind(name, settings, count)
 
 
 def _with_useful_cache(block: nn.Module, kwargs: Kwargs) -> Kwargs:
@@ -102,16 +103,16 @@ class Stack:
 
     def _sort(self, modules: list[nn.Module]) -> dict[nn.Module, Kind | RecurrentKind]:
         kinds: dict[Any, Kind | RecurrentKind] = {}
-        names, counts = Counter[str](), Counter(map(size_key, modules))
+        names = Counter[str]()
         for module in modules:
             if (key := size_key(module)) not in kinds:
                 names[name := type(module).__name__] += 1
                 if names[name] > 1:
                     name += f"_{names[name]}"
                 if module in self._places:
-                    kinds[key] = kind_of(module, name, self._structure.decoder, self._settings, counts[key])
+                    kinds[key] = kind_of(module, name, self._structure, self._settings)
                 else:
-                    kinds[key] = Kind(name, self._settings, is_block=False)
+                    kinds[key] = Kind(name, self._settings)
         return {module: kinds[size_key(module)] for module in modules}
 
     def prepare(self) -> None:

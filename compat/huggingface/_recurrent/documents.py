@@ -79,6 +79,7 @@ def _run_mixer(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
     pasts = [args[slot]] if isinstance(slot, int) else map(kwargs.get, _transformers.STATE_ARGUMENTS)
     # Ranks have different documents, and must gather a weight equally often.
     most = None if any(_foreign.hooks_inside(mixer)) else stream.shape[:2].numel()
+    kwargs = {name: each for name, each in kwargs.items() if name not in _transformers.PACKING_ARGUMENTS}
     uncached = kwargs | ({"use_cache": False} if "use_cache" in kwargs else {})
     with _keeping_apart(None):
         call = TiledCall(without_states(mixer, forward.original()), (args, uncached), stream, slot)

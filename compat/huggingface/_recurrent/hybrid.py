@@ -73,8 +73,8 @@ def _try(mixer: nn.Module, inputs: Any, result: Any) -> _Mixer:
 
 
 class HybridKind(Kind):
-    def __init__(self, name: str, settings: Settings, count: int) -> None:
-        super().__init__(name, settings, is_block=True)
+    def __init__(self, name: str, settings: Settings, count: int, depth: int) -> None:
+        super().__init__(name, settings, depth)
         self._chunk_tokens, self._count = settings.chunk_tokens, count
         self._trials: dict[tuple[Any, ...], list[_Mixer]] = {}
         # Of the latest call. None if a mixer ran whole.

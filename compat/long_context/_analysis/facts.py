@@ -23,6 +23,10 @@ class Facts:
     sequence: TokenSequence
     is_one_block: bool = False
 
+    def is_dense(self, node: Node) -> bool:
+        """Whether it has an entry for each pair of tokens, as a mask does."""
+        return read.rank(node) >= 3 and hints.shape(node)[-2:] == (self.sequence.length,) * 2
+
     @property
     def steady_inputs(self) -> list[Node]:
         """A block reads its masks and weights again, as under a checkpoint. Copies would dwarf all else."""
@@ -30,8 +34,7 @@ class Facts:
             return []
         products = (node for node in self.forward if read.op_name(node) in ("mm", "addmm"))
         weights = {ops.uncast(read.operands(node)[-1]) for node in products}
-        square = (self.sequence.length,) * 2
-        masks = {node for node in self.forward if read.rank(node) >= 3 and hints.shape(node)[-2:] == square}
+        masks = set(filter(self.is_dense, self.forward))
         ours = (node for node in self.forward if read.op_name(node).startswith("compat."))
         masks |= {each for node in ours for each in node.all_input_nodes if not read.is_float(each)}
         return [node for node in weights | masks if node.op == "placeholder"]

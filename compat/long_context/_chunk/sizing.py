@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import sympy
 
 from compat._graph import exact, hints
 from compat.long_context._analysis.sequence import TokenSequence
@@ -45,6 +47,16 @@ class Chunked(NamedTuple):
     chunk_tokens: int
     # For each program, how far below the peak the step stays while it runs.
     headroom: dict[str, int]
+
+
+def _is_tied_to_a_constant(length: Any) -> bool:
+    """As when the rows and the length vary, and their product has not. No longer call then fits the graph."""
+    symbols = exact.symbols(exact.of(length))
+    equations = (each.expr for each in length.node.shape_env.guards if isinstance(each.expr, sympy.Eq))
+    return any(
+        symbols & each.free_symbols and any(side.is_Integer and side > 1 for side in each.args)
+        for each in equations
+    )
 
 
 class Chunker:
@@ -99,7 +111,8 @@ class Chunker:
     def automatic(self) -> Chunked:
         """A size is a share of the sequence, so that it suits other lengths than that of this call too."""
         sizes = {text: self._smallest(loop) for text, loop in self._loops.items()}
-        if len(symbols := exact.symbols(exact.of(self._sequence.size))) != 1:
+        symbols = exact.symbols(exact.of(self._sequence.size))
+        if len(symbols) != 1 or _is_tied_to_a_constant(self._sequence.size):
             chosen = self._largest_shares(sizes, smallest := self._with(sizes))
             return smallest if chosen == sizes else self._with(chosen)
         # In a short call the weights' gradients set the peak, and leave more room than a long one has.

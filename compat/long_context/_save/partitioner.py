@@ -73,5 +73,6 @@ class Partitioner:
             saved = solve()
         verdicts = {node: node.meta.pop(verdict.KEY) for node in graph.nodes if verdict.KEY in node.meta}
         copied = [node for node, each in verdicts.items() if each is Verdict.COPY]
-        saved = policy.drop_redundant(policy.before_padding(saved, verdicts), verdicts)
+        saved = policy.narrowed(policy.before_padding(saved, verdicts), verdicts)
+        saved = policy.drop_redundant(saved, verdicts)
         return exposed.save_copies(saved, copied, self.result_count)

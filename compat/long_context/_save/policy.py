@@ -31,12 +31,11 @@ def can_recompute_attention(node: Node) -> bool:
     return not ops.is_custom(node) and read.argument(node, "dropout_p", default=1) == 0
 
 
-def _would_multiply(forward: Sequence[Node], *, is_one_block: bool) -> set[Node]:
+def _would_multiply(forward: Sequence[Node]) -> set[Node]:
     """Operands of library kernels that are smaller saved than rebuilt, such as a mask.
 
     Unless it is saved, Inductor writes out a broadcast operand with all its repeats, and a shared one once
     for each attention op, all at the same moment.
-    One block's queries and keys would be held through all others.
     """
     broadcast = {
         ops.base_of(source)
@@ -46,10 +45,17 @@ def _would_multiply(forward: Sequence[Node], *, is_one_block: bool) -> set[Node]
     readers = Counter(
         base
         for node in filter(ops.is_attention, forward)
-        for base in set(map(ops.base_of, node.all_input_nodes[3 if is_one_block else 0 :]))
+        for base in set(map(ops.base_of, node.all_input_nodes))
     )
     shared = {base for base, count in readers.items() if count > 1}
     return {node for node in broadcast | shared if not ops.is_library_kernel(node)}
+
+
+def _is_small_reduction(node: Node, facts: Facts) -> bool:
+    """Torch's reasons to save one stand. A block's sum over a token's experts is as large as its stream."""
+    if ops.kind(node) is not Kind.REDUCTION:
+        return False
+    return not facts.is_one_block or hints.shape(node)[-1:] != hints.shape(read.operands(node)[0])[-1:]
 
 
 def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node, Verdict]:
@@ -69,12 +75,9 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
 
     # After a loss the backward needs the last matmul's result at once. Only in chunks does rebuilding it pay.
     head = list(filter(ops.is_matmul, forward))[-1:] if facts.ends_in_loss and not chunked else []
-    keep = {
-        *waypoints,
-        *head,
-        *_would_multiply(forward, is_one_block=facts.is_one_block),
-        *filter(is_dropout_mask, forward),
-    }
+    # One block would hold its activations through all others, which costs more than their repeats.
+    repeated = (node for node in _would_multiply(forward) if not facts.is_one_block or facts.is_dense(node))
+    keep = {*waypoints, *head, *repeated, *filter(is_dropout_mask, forward)}
     keep |= ties.compared_exactly(forward)
     if not recipe.attention:
         keep.update(filter(ops.is_costly_mixer, forward))
@@ -87,7 +90,7 @@ def decide(facts: Facts, recipe: Recipe, *, chunked: bool = False) -> dict[Node,
             continue
         if node in keep or not (ops.is_pure(node) or node in recomputed_attention):
             verdicts[node] = Verdict.SAVE
-        elif ops.kind(node) is not Kind.REDUCTION:  # small, so torch's reasons to save them stand
+        elif not _is_small_reduction(node, facts):
             verdicts[node] = Verdict.RECOMPUTE
     return exposed.protect_inputs(forward, verdicts, facts.steady_inputs)
 
@@ -97,6 +100,20 @@ def before_padding(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> l
     return list(
         dict.fromkeys(unpadded(node) if verdicts.get(node) is Verdict.RECOMPUTE else node for node in saved)
     )
+
+
+def narrowed(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> list[Node]:
+    """Save indices before they are widened. Torch's cut charges twice for a value that it could fuse."""
+    kept = dict.fromkeys(saved)
+    for node in [each for each in saved if read.tensors(each) and not read.is_float(each)]:
+        fixed = {each for each in read.ancestors([node]) if verdicts.get(each) is not Verdict.RECOMPUTE}
+        rebuilt = read.ancestors([node], stop_at=fixed)
+        sources = sorted({source for each in rebuilt for source in each.all_input_nodes} & fixed)
+        are_results = all(each.op != "placeholder" and read.tensors(each) for each in sources)
+        if are_results and 0 < sum(map(hints.nbytes, sources)) < hints.nbytes(ops.base_of(node)):
+            del kept[node]
+            kept.update(dict.fromkeys(sources))
+    return list(kept)
 
 
 def drop_redundant(saved: Sequence[Node], verdicts: Mapping[Node, Verdict]) -> list[Node]:
