@@ -13,6 +13,7 @@ from support.one_line import (
     compiled,
     on_the_floor,
     peak_of,
+    warnings_in,
 )
 from support.ranks import rank_device, run_ranks
 from support.tiny_models import LAYERS, VOCABULARY, batch, error, step, tiny

@@ -200,3 +200,30 @@ def test_a_device_map_keeps_the_saving(head, tmp_path, pytestconfig):
     assert "attention saved in 4 of 4" in report
     assert "no full logits" in report
     assert "dense" not in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("deepseek_v32", {"num_attention_heads": 16, "num_key_value_heads": 16, "hidden_size": 2048}),
+        ("falcon_h1", {"hidden_size": 2048, "vocab_size": 32000}),
+    ],
+)
+def test_sparse_attention_and_mixers_peak_far_below_checkpointing(family, sizes, device, monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        ids = torch.zeros(1, 16384, dtype=torch.long)
+    model.get_input_embeddings().requires_grad_(False)
+    model.activation_checkpointing_enable()
+
+    def peak():
+        model(input_ids=ids, labels=ids).loss.backward()
+        model.zero_grad()
+        return peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), device)
+
+    stock, handle = peak(), compat.huggingface.compile(model)
+    assert (ours := peak()) < 0.25 * stock
+    assert handle.report().predicted_peak == pytest.approx(ours, rel=0.2)

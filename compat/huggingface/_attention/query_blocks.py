@@ -23,7 +23,12 @@ def _scores_at_once(query: Tensor) -> int:
 def _entries(problem: Problem, keys: int) -> int:
     """Of one query in one row. The gradient of a table can be wider than the scores."""
     widths = (problem.operands[place].shape[3] for place in problem.scores.tables)
-    return problem.query.shape[1] * max([keys, *widths])
+    (query, key, _, operands), heads = problem[:4], problem.query.shape[1]
+    is_fused = query.is_cuda and query.itemsize < 8 and problem.scores.is_sdpa and not problem.scores.dropout
+    # That kernel has no scores, and this mask is the same for all heads.
+    if is_fused and not any(each.is_floating_point() or each.shape[1] > 1 for each in operands):
+        heads //= key.shape[1]
+    return heads * max([keys, *widths])
 
 
 def _split(tiles: Sequence[Tile], problem: Problem) -> list[Tile]:
@@ -67,15 +72,23 @@ def _places(problem: Problem, block: Tile) -> Iterator[tuple[slice, ...]]:
         yield tuple(part if size > 1 else _ALL for size, part in parts)
 
 
+def _with_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    """CUDA's kernel for a mask takes no grouped keys, so a group's heads pass for more queries."""
+    (rows, heads, count), groups = query.shape[:3], key.shape[1]
+    if mask is not None and groups < heads:
+        mask = mask.expand(-1, heads if mask.shape[1] > 1 else heads // groups, count, -1)
+        mask = mask.reshape(len(mask), -1, heads // groups * count, mask.shape[3])
+    by_group = query.reshape(rows, groups, -1, query.shape[3])
+    return F.scaled_dot_product_attention(by_group, key, value, mask, scale=scale).reshape(
+        rows, heads, count, -1
+    )
+
+
 def _attend(problem: Problem, block: Tile, parts: Sequence[Tensor], generator: torch.Generator) -> Tensor:
     (query, key, value, *operands), described = parts, problem.scores
     sees = visible(problem.ranges, *block[:3])
     if described.is_sdpa and not described.dropout and not any(each.requires_grad for each in operands):
-        scale, mask = described.for_sdpa(operands, sees)
-        # CUDA's kernel for a mask takes no grouped keys.
-        if (group := query.shape[1] // key.shape[1]) > 1:
-            key, value = (each.repeat_interleave(group, 1) for each in (key, value))
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return _with_sdpa(query, key, value, *described.for_sdpa(operands, sees))
     dtype, by_group = getattr(torch, described.dtype), (*key.shape[:2], -1)
     scores = query.to(dtype).reshape(*by_group, query.shape[3]) @ key.to(dtype).mT
     scores = described.changed(scores.view(*query.shape[:3], -1), operands, sees)

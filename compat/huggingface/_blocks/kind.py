@@ -41,11 +41,25 @@ _REPAID = 0.8
 
 
 def _as_traced(value: Any) -> Any:
+    if type(value) is dict and any(isinstance(each, MaskInput) for each in value.values()):
+        return {name: _as_traced(each) for name, each in value.items()}
     return torch.ops.compat.dense_mask(*value) if isinstance(value, MaskInput) else value
 
 
+def _has_layout(value: Any) -> bool:
+    """Some blocks are given their masks in a dict."""
+    parts = value.values() if type(value) is dict else [value]
+    return any(isinstance(each, Mask) and each.has_layout for each in parts)
+
+
 def _for_a_graph(value: Any) -> Any:
-    return value.for_a_graph() if isinstance(value, Mask) and value.has_layout else value
+    if not _has_layout(value):
+        return value
+    return (
+        value.for_a_graph()
+        if isinstance(value, Mask)
+        else {name: _for_a_graph(each) for name, each in value.items()}
+    )
 
 
 def _rewrite_attention(graph: torch.fx.GraphModule, keeps_weights: bool) -> None:
@@ -234,7 +248,7 @@ class Kind:
             return once(inputs)
 
         args, kwargs = inputs
-        has_layouts = any(isinstance(each, Mask) and each.has_layout for each in (*args, *kwargs.values()))
+        has_layouts = any(map(_has_layout, (*args, *kwargs.values())))
         is_known_to_fail = bool(self._needs_dense_mask) and _own_code(module) in self._needs_dense_mask
         if has_layouts and not is_known_to_fail:
             by_name = {name: _for_a_graph(each) for name, each in kwargs.items()}
