@@ -8,7 +8,7 @@ from torch import Tensor
 from compat.huggingface._recurrent import trial
 
 # The kernels of a segment that takes less memory than this are quicker than their launches.
-_LEAST_BYTES = {"cpu": 2**24}
+_LEAST_BYTES = {"cpu": 2**25}
 _LEAST_BYTES_ON_A_GPU = 3 * 2**29
 # Each adds to the weights' gradients, in their own precision.
 _MOST_SEGMENTS = 16
