@@ -54,13 +54,13 @@ def test_fit_finds_the_longest_sequence_and_the_call(tmp_path, monkeypatch, caps
 
 
 def test_fit_says_what_is_wrong(tmp_path, monkeypatch, capsys):
-    tiny("mamba").config.save_pretrained(tmp_path / "mamba")
+    tiny("rwkv").config.save_pretrained(tmp_path / "rwkv")
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/config.json").write_text("{")
     for name, tokens, message in [
         ("broken", 8, "cannot read"),
-        ("mamba", 8, "recurrent"),
-        ("mamba", 0, "positive"),
+        ("rwkv", 8, "recurrent"),
+        ("rwkv", 0, "positive"),
     ]:
         code, printed = command(monkeypatch, capsys, "fit", tmp_path / name, "--tokens", tokens)
         assert (code, printed.out) == (2, "")

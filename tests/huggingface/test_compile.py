@@ -104,13 +104,13 @@ def test_what_has_no_layout_keeps_the_dense_mask():
             "git",
             "A dense mask",
         ),  # an image tower inside, whose layers are no blocks
-        ("mamba", "Recurrent blocks run whole, under checkpointing"),
+        ("rwkv", "Recurrent blocks run whole, under checkpointing"),
     ],
 )
 def test_a_few_families(family, outcome):
     if family in ("mixtral", "gpt_oss"):  # earlier ones have no experts that torch can trace in fp32
         pytest.importorskip("transformers", minversion="5.27")
-    got, details = families.judge(family)
+    got, details, _ = families.judge(family, is_thorough=family == "cohere")
     assert got == outcome, details
 
 

@@ -356,11 +356,11 @@ silu_kernel.register_autograd(
 )
 def test_a_forward_that_is_bound_by_hand_gives_its_own_result(forward, way):
     pytest.importorskip("kernels")
-    model, reference, handle = compiled(tiny("llama"))
+    model, reference, handle = compiled(tiny("llama", layers=8))
     for layer in (*model.model.layers, *reference.model.layers):
         layer.mlp.act_fn.forward = types.MethodType(forward, layer.mlp.act_fn)
     assert error(model, reference, batch()) < 1e-5
-    assert handle.report().blocks == {way: LAYERS}
+    assert handle.report().blocks == {way: 8}
 
 
 class Repository:

@@ -60,7 +60,7 @@ def test_documents_stay_apart_in_training_and_in_evaluation(family, device):
     inputs, want = on(device, inputs), step_apart(reference, [on(device, each) for each in documents])
     assert relative_error(step(model, inputs), want) < TOLERANCE[device.type]
     with torch.no_grad():
-        assert relative_error([model.eval()(**inputs).loss], want[:1]) < TOLERANCE[device.type]
+        assert model.eval()(**inputs).loss.item() == pytest.approx(want[0].item(), rel=TOLERANCE[device.type])
 
 
 def with_a_hook(model):
@@ -200,7 +200,7 @@ def test_segments_under_autocast():
 @needs_states
 def test_the_peak_is_well_below_checkpointings_and_is_predicted():
     model, reference, handle = compiled(hybrid(), chunk_tokens="auto")
-    inputs = batch("none", 2048, rows=1)
+    inputs = batch("none", 6144, rows=1)
     peak = peak_of(model, inputs)
     assert peak < 0.5 * peak_of(checkpointed(reference), inputs)
     assert handle.report().predicted_peak == pytest.approx(peak, rel=0.15)

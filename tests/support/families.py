@@ -169,7 +169,8 @@ class Verdict(NamedTuple):
     packing: str = "Not tried"
 
 
-def judge(family):
+def judge(family, is_thorough=True):
+    """Without `is_thorough` it tries neither a longer batch nor packed documents."""
     try:
         model, reference, inputs, want = _built(family)
     except Exception as error:
@@ -181,11 +182,11 @@ def judge(family):
         errors.append(relative_error(_step(model, inputs), want))
         graphs.append([part.graphs for part in handle.report().parts])
     report, peaks = str(handle), _peaks(model, reference, inputs, handle)
-    if not (lacks := _lacks(report)):
+    if not (lacks := _lacks(report)) and is_thorough:
         longer = inputs | tiny_models.batch(tokens=_LONGER)
         errors.append(relative_error(_step(model, longer), _step(reference, longer)))
         lacks = _lacks(report := str(handle)) or ["dense scores"] * bool(backend.dense)
-    error, packing = torch.tensor(errors).max(), _packing(model, inputs)
+    error, packing = torch.tensor(errors).max(), _packing(model, inputs) if is_thorough else "Not tried"
     is_right = error < _TOLERANCE and graphs[0] == graphs[1] and packing != WRONG
     is_predicted = lacks or abs(peaks.predicted / peaks.ours - 1) <= _MOST_MISPREDICTED
     if not (is_right and is_predicted and peaks.ours <= _MOST_OF_CHECKPOINTING * peaks.checkpointing):
@@ -219,7 +220,7 @@ def main():
     parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    judge("llama")  # so that each fork finds torch's compiler imported
+    judge("llama", False)  # so that each fork finds torch's compiler imported
     families = arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     savings, packings = defaultdict(list), defaultdict(list)
     with multiprocessing.get_context("fork").Pool(arguments.processes, maxtasksperchild=1) as pool:

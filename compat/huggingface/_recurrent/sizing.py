@@ -10,6 +10,8 @@ from compat.huggingface._recurrent import trial
 # The kernels of a segment that takes less memory than this are quicker than their launches.
 _LEAST_BYTES = {"cpu": 2**25}
 _LEAST_BYTES_ON_A_GPU = 3 * 2**29
+# The first cut gains most, so on the CPU it comes sooner.
+_LEAST_TO_HALVE = {"cpu": 2**23}
 # Each adds to the weights' gradients, in their own precision.
 _MOST_SEGMENTS = 16
 
@@ -29,6 +31,8 @@ class Work(NamedTuple):
         """More segments need less scratch, and more states until the backward."""
         whole = self.sizes.per_token * tokens
         worthwhile = whole // _LEAST_BYTES.get(self.device_type, _LEAST_BYTES_ON_A_GPU)
+        if whole >= _LEAST_TO_HALVE.get(self.device_type, math.inf):
+            worthwhile = max(worthwhile, 2)
         best = round(math.sqrt(whole / max(self.equals * self.sizes.state, 1)))
         count = max(int(min(worthwhile, best, _MOST_SEGMENTS)), 1)
         # The sums of the weights' gradients are held until the last segment, which can outweigh the gain.
