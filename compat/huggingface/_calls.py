@@ -164,15 +164,14 @@ class Calls:
 
     def _open_decoder(self, step: Step, call: Arguments) -> None:
         attention = _transformers.attention_of(self.structure.decoder.config)
-        selects_keys = step.documents and _transformers.selects_keys(self.structure.decoder)
-        if step.documents and "flash" in attention and not call.has_cache and not selects_keys:
+        if step.documents and "flash" in attention and not call.has_cache:
             step.has_kept_apart, is_token = True, step.documents.is_token
             # It finds the documents itself in a single row with no padding.
             if (len(is_token) > 1 or not is_token.all()) and call.tokens is not None:
                 lengths = documents.boundaries(step.documents, call.tokens.device)
                 call.kwargs = lengths | call.kwargs
                 call["attention_mask"] = None
-        if step.documents and selects_keys:
+        if step.documents and _transformers.selects_keys(self.structure.decoder):
             if len(step.documents.is_token) > 1 or call.has_cache or call.tokens is None:
                 raise self._cannot_keep_apart()
             call.kwargs = documents.boundaries(step.documents, call.tokens.device) | call.kwargs

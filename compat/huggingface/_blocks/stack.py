@@ -266,7 +266,7 @@ class Stack:
             kind.refuse(block, stream, refusal)
         if step:
             step.order.append(self._places[block])
-            if len(step.order) > len(step.ways) + (self._places[block] not in step.ways):
+            if self._places[block] in step.ways:
                 self._order = step.order
             step.ways[self._places[block]] = way
         return result
