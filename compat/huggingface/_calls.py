@@ -116,9 +116,9 @@ class Calls:
             or call["encoder_hidden_states"] is not None
         ):
             return None
-        return documents.find(
-            positions, mask, len(call.tokens), _transformers.first_position(self.structure.decoder)
-        )
+        # A model for sound has a row of ids for each of its codebooks.
+        rows = len(call.tokens if mask is None else mask)
+        return documents.find(positions, mask, rows, _transformers.first_position(self.structure.decoder))
 
     def _step_for(self, module: nn.Module, call: Arguments) -> Step:
         """That of the outer model, unless this is another call from inside it, as a hook may make."""
@@ -176,6 +176,8 @@ class Calls:
                 raise self._cannot_keep_apart()
             call.kwargs = documents.boundaries(step.documents, call.tokens.device) | call.kwargs
             step.has_kept_apart = step.awaits_boundaries = True
+        if step.documents and call[_transformers.KEYS_OF_ANOTHER_MODEL]:
+            raise self._cannot_keep_apart()
         has_mixers = step.documents and self.stack.mixers and not call.has_cache
         if step.documents and has_mixers:
             step.sequences = Sequences.of_documents(step.documents)

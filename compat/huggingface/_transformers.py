@@ -28,6 +28,8 @@ LABEL_SMOOTHER = "transformers.trainer_pt_utils:LabelSmoother.__call__"
 TRL_HEAD = "trl.kernels.chunked_logprob:ChunkedLogProbFunction"
 CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
 STATE_ARGUMENTS = (*CACHE_ARGUMENTS, "state")
+# A drafter attends to these, through masks that it then reverses.
+KEYS_OF_ANOTHER_MODEL = "shared_kv_states"
 SELECTIVE_SCAN = "mamba_selective_scan"
 # What a mask function is given, as far as we read it.
 MASK_ARGUMENTS = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "device"}

@@ -14,6 +14,7 @@ from support.one_line import (
     warnings_in,
 )
 from support.tiny_models import VOCABULARY, batch, error, step, tiny
+from support.unusual_families import BUILDERS
 
 LENGTHS = [41, 1, 50, 7]
 
@@ -164,6 +165,25 @@ def test_documents_that_would_see_each_other_are_refused(family):
     model, _, _ = on_the_floor(tiny(family))
     with pytest.raises(ValueError, match="cannot keep packed documents apart"):
         model(**packed(LENGTHS)[0])
+
+
+def test_a_drafter_refuses_documents():
+    pytest.importorskip("transformers", minversion="5.27")
+    model, inputs = BUILDERS["gemma4_assistant"]()
+    on_the_floor(model)
+    with pytest.raises(ValueError, match="cannot keep packed documents apart"):
+        model(**inputs, position_ids=batch("packed")["position_ids"])
+
+
+def test_a_model_with_a_row_for_each_codebook_keeps_documents_apart():
+    model, inputs = BUILDERS["musicgen"]()
+    on_the_floor(model)
+    inputs["position_ids"], others = batch("packed")["position_ids"], inputs["input_ids"].clone()
+    others[:, :45] = 3
+    one, other = (
+        model(**inputs | {"input_ids": ids}).logits[:, 45:] for ids in (inputs["input_ids"], others)
+    )
+    torch.testing.assert_close(one, other)
 
 
 def test_the_work_for_a_mask_grows_linearly_with_the_documents():
