@@ -165,6 +165,6 @@ def plan_with_synced_decisions():
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(compat.torch_matches("<2.8"), reason="torch has no such setting")
+@pytest.mark.skipif(compat.torch_matches("<2.9"), reason="torch has no such setting")
 def test_ranks_that_sync_their_decisions_get_a_plan():
     assert run_ranks(plan_with_synced_decisions) == ["recompute"] * 2
