@@ -98,9 +98,8 @@ class Costs:
         stream, (of_blocks, of_head, others) = self.batch.stream, self.batch.gradients
         later = 0 if accumulating else sum(of_blocks) + of_head
         held, peaks, order = 0, [later + others + 2 * stream], self.order
-        first, last = (
-            {index: turn for turn, index in each(list(enumerate(order)))} for each in (reversed, iter)
-        )
+        first = {index: turn for turn, index in reversed(list(enumerate(order)))}
+        last = {index: turn for turn, index in enumerate(order)}
         for turn, index in enumerate(order):
             need = self.needs[index].get(ways[index], Need())
             # The gradients of a block's later runs are summed apart, until its first run's is there.

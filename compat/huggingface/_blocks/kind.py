@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -221,22 +222,9 @@ class Kind:
         notes: Notes,
         *,
         only_compiles: bool = False,
+        stand_ins: StandIns = types.MappingProxyType({}),
     ) -> Any:
         """`inputs` are the args and the kwargs. It raises `Refused` before anything has run."""
-        return self._run(way, module, forward, inputs, stream, step, notes, only_compiles, {})
-
-    def _run(
-        self,
-        way: Way,
-        module: nn.Module,
-        forward: Any,
-        inputs: Any,
-        stream: Tensor,
-        step: Step | None,
-        notes: Notes,
-        only_compiles: bool,
-        stand_ins: StandIns,
-    ) -> Any:
         once = functools.partial(self._attempt, way, module, forward, stream, step, only_compiles, stand_ins)
 
         def attempt(inputs: Any) -> Any:

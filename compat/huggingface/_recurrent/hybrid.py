@@ -13,7 +13,6 @@ from compat.huggingface._blocks.kind import Kind
 from compat.huggingface._compiled import Refused
 from compat.huggingface._deferred import Deferred
 from compat.huggingface._forwards import autocast_device, stream_of, under_ours
-from compat.huggingface._notes import Notes
 from compat.huggingface._plan import Obstacle, Way
 from compat.huggingface._recurrent import op, sizing, trial
 from compat.huggingface._recurrent.documents import Sequences, sequences_of
@@ -21,7 +20,6 @@ from compat.huggingface._recurrent.mixers import cache_name, has_convolution, mi
 from compat.huggingface._recurrent.state import CannotSplit
 from compat.huggingface._recurrent.tiled_call import TiledCall
 from compat.huggingface._settings import Settings
-from compat.huggingface._step import Step
 from compat.huggingface._twins import frozen
 
 
@@ -131,11 +129,9 @@ class HybridKind(Kind):
         forward: Any,
         inputs: Any,
         stream: Tensor,
-        step: Step | None,
-        notes: Notes,
-        *,
-        only_compiles: bool = False,
+        *rest: Any,
         documents: Sequences | None = None,
+        **options: Any,
     ) -> Any:
         sequences, tokens = sequences_of(stream, inputs[1], documents), stream.shape[:2].numel()
         stand_ins, calls, longest = {}, [], []
@@ -147,7 +143,7 @@ class HybridKind(Kind):
             stand_ins[mixer] = op.stand_in(calls[-1], tried.example, costs)
             longest.append(max(tile.tokens for tile in tiling.tiles) if tried.takes_state else 0)
         self.tile_tokens = max(longest) if all(longest) else None
-        result = self._run(way, module, forward, inputs, stream, step, notes, only_compiles, stand_ins)
+        result = super().run(way, module, forward, inputs, stream, *rest, stand_ins=stand_ins, **options)
         # A hook on saved tensors may keep a copy of each key, and drop the key itself.
         for each in tree_leaves(result):
             if isinstance(each, Tensor) and each.grad_fn:
