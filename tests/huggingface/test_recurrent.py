@@ -200,9 +200,9 @@ def test_segments_under_autocast():
 @needs_states
 def test_the_peak_is_well_below_checkpointings_and_is_predicted():
     model, reference, handle = compiled(hybrid(), chunk_tokens="auto")
-    inputs = batch("none", 2048, rows=1)
+    inputs = batch("none", 10240, rows=1)
     peak = peak_of(model, inputs)
-    assert peak < 0.65 * peak_of(checkpointed(reference), inputs)
+    assert peak < 0.5 * peak_of(checkpointed(reference), inputs)
     assert handle.report().predicted_peak == pytest.approx(peak, rel=0.15)
 
 
