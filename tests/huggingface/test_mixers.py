@@ -80,7 +80,8 @@ def test_the_backward_drops_what_the_forward_did(recompute):
 def test_adapters_may_be_switched_before_the_backward():
     model = adapted(falcon(), **LORA)
     model.add_adapter("other", model.peft_config["default"])
-    model, reference, _ = compiled(model.train())
+    model.enable_input_require_grads()
+    model, reference, handle = compiled(model.train())
     for each in (model, reference):
         loss = each(**batch()).loss
         each.set_adapter("other")
@@ -88,6 +89,7 @@ def test_adapters_may_be_switched_before_the_backward():
             weight.requires_grad_("lora" in name)
         loss.backward()
     assert relative_error(gradients_of(model), gradients_of(reference)) < 1e-4
+    assert "its mixers run in segments" in str(handle)
     for each in (model, reference):
         each.zero_grad()
         each(**batch()).loss.backward()

@@ -72,6 +72,8 @@ def test_sizes_that_are_quotients_and_minima_of_the_length(device):
         torch._dynamo.maybe_mark_dynamic(x := torch.randn(2, tokens, 4, device=device), 1)
         assert error_against_eager(compiled, model, [x]) <= 1e-5
     assert {plan.chunk_tokens for plan in plans()[known:]} == {8}
+    (graphs := Partitioned(model, dynamic=True))(torch.randn(2, 101, 4, device=device))
+    assert not graphs.forward.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default)
 
 
 @pytest.mark.parametrize(
