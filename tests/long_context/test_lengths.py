@@ -57,10 +57,7 @@ class PooledScores(torch.nn.Module):
     def forward(self, x):
         keys = x[:, : x.shape[1] // 4 * 4].unflatten(1, (-1, 4)).mean(2).detach()
         scores = torch.bmm(self.layer(x), keys.mT).tanh()
-        return (
-            scores.topk(torch.sym_min(keys.shape[1], 12), -1).values.square().sum()
-            + self.layer(x).sin().sum()
-        )
+        return scores.topk(min(keys.shape[1], 12), -1).values.square().sum() + self.layer(x).sin().sum()
 
 
 @pytest.mark.every_release
