@@ -1,10 +1,11 @@
-"""Compiled with `backend="eager"`, a checkpoint draws new dropout masks in the backward.
+"""Compiled with `backend="eager"`, a checkpoint that has dropout gives wrong gradients.
 
 Dynamo's checkpoint op turns `preserve_rng_state` off, as AOTAutograd replays random ops in its own way. A
-backend that runs Dynamo's graph as it is has no such replay. Before 2.12 only a checkpoint with a
-`context_fn` is recomputed there; from 2.12 every one is.
+backend without AOTAutograd has no such replay, so its backward draws new masks. Before 2.12 only a checkpoint
+with a `context_fn` is recomputed there; from 2.12 every one is.
 
-We turn it off only while the op is traced, and otherwise pass on what the caller asked for.
+We turn it off while the op is traced, and otherwise pass on what the caller asked for. It also stays off
+while a CUDA graph is captured.
 """
 
 import ast

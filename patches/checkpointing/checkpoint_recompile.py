@@ -1,11 +1,14 @@
-"""An eager checkpoint around compiled code recomputes with another graph than its forward ran.
+"""After a recompile, `checkpoint(compiled_function, ...)` raises `CheckpointError` or gives wrong gradients.
 
-A second size makes Dynamo compile a graph for any size, and prefer it from then on. A checkpoint whose
-forward ran the first graph then hands that graph's backward the tensors that the second one saves. Torch
-raises `CheckpointError` if their shapes differ, and otherwise computes with them.
+A second input size makes Dynamo compile a graph for any size, and prefer it from then on. A checkpoint whose
+forward ran the first graph then hands that graph's backward the tensors that the second one saves. If their
+shapes differ, torch raises "Recomputed values ... have different metadata". Otherwise it computes with them.
 
-In a job with checkpoints, each graph of a function that has several gets a guard of ours. In a second pass it
-gives way to the graph that the first ran. All other calls run the graph that they would in stock.
+In a job with checkpoints, we add a guard to each graph of a function that has several, so that a
+recomputation runs the graph that its forward ran. All other calls choose their graph as on stock torch, and
+nothing more is compiled.
+
+Apply the patch before the first compiled call.
 """
 
 import sys

@@ -1,9 +1,10 @@
-"""A selective checkpoint that saves one random op replays the later ones with other numbers.
+"""Gradients are wrong with dropout under a selective checkpoint that saves a random op.
 
-The second pass rewinds the generator, and takes a saved op's result without running it. So the generator lags
-from there on. Saving attention that has dropout is enough to give the next dropout another mask.
+The recomputation rewinds the generator, and takes a saved op's result without running it. So the generator
+lags from there on. Saving attention that has dropout is enough to give the next dropout another mask.
 
-We note where each random op left the generator, and move it there when the op is skipped.
+We note where each random op left the generator, and move it there when the op is skipped. This covers custom
+ops and generators that are passed as arguments, but not the capture of a CUDA graph.
 """
 
 import functools

@@ -1,10 +1,17 @@
-"""Inductor replaces hand-written attention with a fused kernel that computes something else.
+"""Under Inductor, hand-written attention has another scale, softmax axis or mask than in eager.
 
-Its patterns match the ops and ignore their constants. So a model loses its scale, its softmax axis, the order
-of its dimensions or the value with which it masks, in the loss and in the gradients.
+Inductor replaces `softmax(q @ k.T / scale + mask) @ v` with a fused kernel. Its patterns match the ops and
+ignore their constants, which changes the loss and the gradients. Torch 2.15 checks the constants, but still
+turns `masked_fill(mask == 0, ...)` into `mask != 1`, which hides keys that are marked with a 2.
 
-We check those constants, and leave a match unfused if the replacement would not keep them. Torch 2.15
-checks for itself, but still turns `mask == 0` into `mask != 1`, which hides keys that are marked with a 2.
+We leave attention unfused if the kernel would change its scale, its softmax axis, the order of its dimensions
+or its mask. We also keep the meaning of `mask == 0`.
+
+- Unfused attention holds all its scores in memory. To fuse it, call `scaled_dot_product_attention` with your
+  `scale`.
+- A fill of -10,000 or less counts as minus infinity, as on stock torch. That changes only a row that hides
+  every key. The graph cannot show whether there is one, and unfusing all such attention would cost the memory
+  of its scores.
 """
 
 import ast

@@ -1,7 +1,9 @@
-"""A graph compiled under bfloat16 autocast is served from the disk cache under float16, and the reverse.
+"""After a restart or a reset, compiled code returns bfloat16 under float16 autocast, or the reverse.
 
-The key of AOTAutograd's cache says whether autocast is on, but not for which device or to which dtype. We add
-both. That cache is on by default from 2.7; on 2.6 the fault needs it to be switched on.
+The key of AOTAutograd's disk cache says whether autocast is on, but not for which device or to which dtype.
+That cache is on by default from 2.7; on 2.6 the fault shows only if you switch it on.
+
+We add the device and the dtype to the key.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """A function compiled under bfloat16 autocast keeps running in bfloat16 under float16, and the reverse.
 
-Dynamo in 2.6 has no guard on the autocast dtype. We add one to every graph, beside the guard on grad mode.
+Dynamo in 2.6 has no guard on the autocast dtype. We add one to every graph, beside the guard on grad mode, so
+a function compiles once for each dtype.
 """
 
 from collections.abc import Callable

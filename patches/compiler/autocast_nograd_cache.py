@@ -1,11 +1,16 @@
-"""Weights get no gradient if a `no_grad` pass used them earlier in the same autocast block.
+"""`weight.grad` is `None` if a `no_grad` pass used the weight earlier in the same autocast block.
 
-Autocast caches each weight's cast, and one made without grad has no link back to the weight. The cache is in
-C++, and Python can only clear it or switch it off. Clearing casts that have a link would change the rounding
-and the memory of a job that uses a weight twice.
+Autocast caches each weight's cast. One that is made under `no_grad`, under `inference_mode` or in the forward
+of an `autograd.Function` has no link back to the weight.
 
-So while gradients are off, the cache is off if it may hold such casts. If it cannot, it stays on, and is
-cleared when gradients come back. Autograd's count of its nodes tells the two apart.
+We keep such casts out of later passes. The cache is in C++, and Python can only clear it or switch it off.
+Casts that have a link must stay, since clearing them would change the rounding and the memory of a job that
+uses a weight twice. So while gradients are off, the cache is off if it may hold such casts. If it cannot, it
+stays on, and is cleared when gradients come back. Autograd's count of its nodes tells the two apart.
+
+That slows down one pattern: sampling from trainable float32 weights, inside an autocast block that has
+already run with gradients or that turns them on between tokens. Each use then casts anew. To avoid it, put
+`no_grad` outside `autocast`.
 """
 
 import ast
@@ -82,9 +87,9 @@ def _setting_of_the_job() -> bool:
 
 
 def _inherit_the_jobs_setting(tree: ast.FunctionDef, hook: str) -> None:
-    calls = [
-        node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-    ]
+    # Walking the whole function would slow our start.
+    assigned = [step.value for step in tree.body if isinstance(step, ast.Assign)]
+    calls = [node for value in assigned for node in ast.walk(value) if isinstance(node, ast.Call)]
     found = [call for call in calls if getattr(call.func, "attr", "") == "is_autocast_cache_enabled"]
     if not found:
         raise Mismatch("a call of is_autocast_cache_enabled", "none")

@@ -1,10 +1,15 @@
-"""With `activation_memory_budget` below 1, a compiled backward draws new dropout masks.
+"""With `activation_memory_budget` below 1, compiled code that has dropout gives wrong gradients.
 
 The partitioner meets the budget by recomputing ops, random ones among them, and replays the generator only
-inside checkpointed regions. The gradients then belong to other random numbers than the loss did.
+inside checkpointed regions. The backward then draws other masks than the forward did.
 
 We let whatever policy is in force choose, and then also save each random result that its backward would have
-drawn again. So this holds for a replaced `solve_min_cut` too, and a choice that redraws nothing is unchanged.
+drawn again. So this holds for a replaced `solve_min_cut` too, such as that of DeepSpeed's
+`register_long_context_checkpointing`. A choice that redraws nothing is unchanged.
+
+- The saved results come on top of the budget. Under Inductor they are only the seeds.
+- An op counts as random if it has the tag `torch.Tag.nondeterministic_seeded` or a `dropout_p` argument, and
+  its dropout is not zero. Nothing else shows that a custom op is random, so give that tag to one of your own.
 """
 
 from collections.abc import Callable

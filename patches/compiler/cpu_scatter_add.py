@@ -1,8 +1,11 @@
-"""On one CPU thread, Inductor overwrites where it should accumulate: a repeated token keeps one gradient.
+"""On one CPU thread, Inductor gives wrong embedding gradients and wrong `index_add` sums.
 
 With a single thread, which is torchrun's default, a vectorized scatter-add needs no atomics. Torch 2.6 then
-forgets the addition if the destination is contiguous. We send those stores down the path for any other
-destination, which adds lane by lane.
+overwrites instead of adding if the destination is contiguous, so a token that occurs twice gets the gradient
+of one occurrence.
+
+We send those stores down the path for any other destination, which adds lane by lane. The probe needs a C++
+compiler.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,11 @@
-"""Trace a ZeRO-3 parameter at its full shape.
+"""Compiled code sees a DeepSpeed ZeRO-3 parameter as empty: shapes come out wrong, or a matmul refuses it.
 
-Between uses the parameter's data is `empty(0)`, so Dynamo and AOTAutograd trace it as an empty tensor:
-shapes come out wrong, or a matmul refuses it. Both get a stand-in of shape `ds_shape` instead. Gathering
-at run time is still up to the caller.
+Such a parameter, which has `ds_id` and `ds_shape`, is `empty(0)` while it is not gathered. We have Dynamo and
+AOTAutograd trace a stand-in of shape `ds_shape` instead, which takes no memory and may have any dtype.
+`fake_tensor_guards` then keeps one graph whether the parameter is gathered or not.
+
+Neither patch gathers the parameter at run time. That is up to DeepSpeed's hooks, your own backend, or
+[`compat.zero3`](zero3.md).
 """
 
 from collections.abc import Callable

@@ -1,8 +1,8 @@
-"""Keep one graph for a ZeRO-3 parameter, released or gathered.
+"""A graph recompiles when a DeepSpeed ZeRO-3 parameter is gathered or released.
 
 Dynamo guards on a tensor's real size, which flips between `(0,)` and `ds_shape`. For a parameter that
-`fake_tensor` traced at full shape, that one check is swapped for one that holds in both states. It leaves
-out `ds_id`, so that equal blocks share a graph.
+`fake_tensor` traced at full shape, we swap that one check for one that holds in both states. It leaves out
+`ds_id`, so that equal blocks share a graph.
 """
 
 import ast

@@ -1,8 +1,11 @@
-"""A compiled `autograd.Function` gives zero gradient if its forward ends in an in-place op or a no-op cast.
+"""A compiled `autograd.Function` gives zero gradient if its forward ends in an in-place op or a no-op.
 
-Dynamo in 2.11 returns the forward's intermediates as further outputs. When one of them is the very tensor
-that the forward returns, autograd sends the gradient to that later copy, which the backward ignores. We leave
-such intermediates out, and detach the others, whose gradient the backward never reads.
+A cast to the same dtype is such a no-op, and so is `contiguous()` of a contiguous tensor. Dynamo in 2.11
+returns the forward's intermediates as further outputs. When one of them is the very tensor that the forward
+returns, autograd sends the gradient to that later copy, which the backward ignores.
+
+We leave such intermediates out, and detach the others, whose gradient the backward never reads. The gradient
+is then eager's.
 """
 
 from collections.abc import Callable

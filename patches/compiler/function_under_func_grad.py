@@ -1,16 +1,20 @@
-"""Under `torch.compile(torch.func.grad(f))`, the backward of an `autograd.Function` is silently ignored.
+"""Compiled `torch.func.grad`, `vjp`, `jacrev` and `vmap` ignore the backward of an `autograd.Function`.
 
 Dynamo does not notice that the transform made its input require grad. It inlines the Function's forward, and
-the transform differentiates that. Where this would happen we put the call into the graph whole, as
-`allow_in_graph` does, and AOTAutograd traces it by eager's rules. A graph break would not do: after one
-inside `torch.func.vjp`, the compiled pullback returns zeros.
+the transform differentiates that. The same happens in an ordinary `backward()` through a compiled `vmap`, and
+`jvp` ignores the Function's `jvp`. Where Dynamo does notice, it builds a Function of its own, which the
+transforms refuse with "must override the setup_context staticmethod". Torch 2.15 mends a plain `grad` only:
+it still ignores the backward under `vmap`, and gives zero for `grad(grad(f))`.
 
-`vmap` hides in the same way that an input requires grad, also from an ordinary `backward()`. Where Dynamo
-does notice, it builds a Function of its own that the transforms refuse. The whole call mends both.
-Torch 2.15 mends a plain `grad` only: not `vmap`, nor the second derivative, which comes out as zero.
+We put the call into the graph whole, as `allow_in_graph` does, and AOTAutograd traces it by eager's rules.
+That also works under `fullgraph=True`. Dynamo cannot guard what such a call reads. So we have it trace a
+Function that reads Python state, as it would outside a transform, and run the two graphs as a Function that
+the transforms accept.
 
-Dynamo cannot guard what a whole call reads. So we have it trace a Function that reads Python state, as it
-would outside a transform, and run the two graphs as a Function that the transforms accept.
+- If Dynamo cannot trace a Function that reads Python state, the graph breaks there, as it does outside a
+  transform. Inside `vjp` the call raises instead, since after a break the compiled pullback returns zeros.
+- A Function without a `jvp` keeps torch's result in forward mode, as in `hessian`. Eager refuses it, and only
+  the derivative of its forward is known.
 """
 
 import contextlib

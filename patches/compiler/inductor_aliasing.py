@@ -1,13 +1,24 @@
-"""Inductor shares memory between tensors that have their own in eager.
+"""Under Inductor, updating a result changes an input, a copy holds later values, or gradients are wrong.
 
-Two passes remove ops that change no value, such as `x / 1.0` and `clone()`. A result may then be the input
-itself, another result or a value saved for the backward, so that an update in place changes both. And
-`previous.copy_(weight)` may read `weight` only after the graph has updated it, or
-`queue[1:] = queue[:-1].clone()` rows that it has just written. We let the passes run, and put back just the
-copies that were needed.
+Two of Inductor's passes remove ops that change no value, so that tensors share memory which have their own in
+eager:
 
-Some releases also take the result of a scatter into a broadcast tensor to be broadcast too, so that all its
-rows are one. The gradient of a `sum` is such a tensor. We give that result dense strides, as eager does.
+- `return x / 1.0`, `x * ones` or `x + zeros` returns `x` itself, or one tensor for two results.
+- `return x.exp().clone().view(-1)` returns the value that was saved for the backward.
+- `previous[:] = weight[:]`, followed by `weight.sub_(...)`, copies the updated weight
+  ([report](https://github.com/pytorch/pytorch/issues/198131)).
+- Up to 2.14, `queue[1:] = queue[:-1].clone()` and `x[order] = x.clone()` lose the clone and repeat a row.
+
+Some releases also take the result of a scatter into a broadcast tensor to be broadcast too. Before a `sum`,
+all rows then get one gradient ([report](https://github.com/pytorch/pytorch/issues/180164)). That holds for
+`slice_scatter` and `select_scatter` up to 2.11, and for `diagonal_scatter` up to 2.13.
+
+We let the passes run, and put back just the copies that are needed. We give a scatter's result dense strides,
+as eager does.
+
+- A result that your code clones has its own memory, as in eager, even if you never update it: that is not
+  known when it is returned. The peak may exceed stock torch's by that copy.
+- The patch cannot tell when a scatter mattered, and logs nothing for it.
 """
 
 from collections.abc import Callable

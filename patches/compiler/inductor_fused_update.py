@@ -1,14 +1,15 @@
-"""Inductor updates a tensor in place while the same kernel still reads other entries of it.
+"""Under Inductor, a tensor shifted or transposed in place repeats its rows, or a read sees a later update.
 
-`queue[1:] = queue[:-1] * decay` needs two loops: one that reads and one that writes. The scheduler notes that
-order, but drops the note as redundant, since the second loop also reads the first one's result. Its next
-round of fusion then joins them, and each row is made from the row that was just written.
+`queue[1:] = queue[:-1] * decay` and `x.copy_(x.t() + 1)` need two loops: one that reads and one that writes.
+Up to 2.9, the scheduler drops that dependency as redundant, since the second loop also reads the first one's
+result. Its next round of fusion then joins them, and each row is made from the row that was just written.
+Torch 2.6 does not even make two loops of `queue[rows] = queue[:-1] * decay`.
 
-We keep the note if the first loop reads other entries than the second writes. Torch 2.6 does not even make
-two loops of `queue[rows] = queue[:-1] * decay`, so there we ask for them.
+Up to 2.11, the CPU backend also loses such dependencies of a loop that it reshapes for a fusion. An update
+such as `codes.div_(codes.norm(dim=1, keepdim=True))` may then run before an earlier `codes.mean(0)`.
 
-To 2.11, the CPU backend also loses all such notes of a loop that it reshapes for a fusion. An update may then
-run before another loop has read the old values. We put the notes back.
+We keep the two loops apart unless they touch the same entries, and put back the dependencies that the CPU
+backend loses.
 """
 
 from collections.abc import Callable

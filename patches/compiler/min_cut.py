@@ -1,8 +1,10 @@
-"""On long sequences, recompute matmuls and pointwise ops in the backward instead of saving them.
+"""On long sequences, a compiled model saves every matmul's result for the backward, which fills the memory.
 
-Torch's partitioner never recomputes a matmul, so activation memory grows with every layer's full width.
-At long sequences attention dominates the FLOPs, and rebuilding the rest is nearly free. The policy, the
-chunking and the cost model are in `compat.long_context`.
+Torch's partitioner never recomputes a matmul, so activation memory grows with every layer's full width. At
+long sequences attention dominates the FLOPs, and rebuilding the rest is nearly free.
+
+We recompute matmuls and pointwise ops in the backward instead of saving them. [Long context](long-context.md)
+has the options, the limits and the figures. The code is in `compat.long_context`.
 """
 
 from typing import Any

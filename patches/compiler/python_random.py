@@ -1,12 +1,15 @@
-"""Python's random numbers are frozen into a compiled function, so that every call gets the same.
+"""Python's `random` gives the same numbers in every call of a compiled function.
 
-Dynamo draws from a copy of a `random.Random` while it traces, and then resets the real one to that copy's
-state in every call. From 2.14 it treats `random.shuffle` and `random.sample` alike, and so resets the global
-generator.
+Up to 2.14, Dynamo draws from a copy of a `random.Random` while it traces. Each call then resets the real
+generator to that copy's state, which also repeats the numbers of other code that uses it. From 2.14 it treats
+`random.shuffle` and `random.sample` alike, and so resets the global generator. On every release it freezes a
+`random.Random()` or `seed()` that has no seed.
 
-Where the state comes from outside the call, each call draws its numbers from the real generator before the
-graph runs. A shuffle changes the graph itself, so it is a graph break. Where none is allowed, a call raises
-unless the generator has the state that was traced.
+We have each call draw its numbers from the real generator before the graph runs, with no graph break.
+
+A `shuffle`, `sample` or `getstate` changes the graph itself, so it is a graph break, unless the function
+seeds the generator. Under `fullgraph=True` it raises in the first call for which the traced result is wrong.
+Draw outside the function, and pass the result in.
 """
 
 import random

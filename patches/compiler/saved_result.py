@@ -1,8 +1,11 @@
 """Updating a compiled result in place before the backward silently changes the gradients.
 
-The result may be a view of a value that the graph saved. Autograd does not know the views that compiled code
-makes, so the two count their writes apart. We watch the result's count, and the backward raises if it reads
-what was overwritten. That costs no memory, where a copy would double the logits of a language model.
+The result may be a view of a value that the graph saved, as logits are of the input of their loss. Autograd
+does not know the views that compiled code makes, so the two have separate version counters.
+
+We watch the result's counter, and a backward that reads what was overwritten raises
+"modified by an inplace operation". That costs no memory, where a copy would double the logits of a language
+model. If you get the error, update the result out of place, or `clone()` it.
 """
 
 from collections.abc import Callable

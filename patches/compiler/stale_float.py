@@ -1,10 +1,17 @@
 """A Python float that changes between compiled calls, such as a scheduled weight, sticks at its second value.
 
-Dynamo passes a changing float as a tensor. Where an op needs a number, the trace takes the current one and
-notes that in a guard. AOTAutograd's cache keeps no guards on floats, so it serves that graph for every value.
+It happens to a float that both scales a tensor and sets an op's parameter, such as `label_smoothing`, `eps`
+or a bound of `clamp`. Dynamo passes a changing float as a tensor. Where an op needs a number, the trace takes
+the current one and notes that in a guard. AOTAutograd's disk cache keeps no guards on floats, so it serves
+that graph for every value. On 2.6 that cache is off unless you switch it on.
 
-We add the guards on floats to the cache's key. A graph that gains more of them after its key was made is not
-stored there; Inductor's own cache still holds its kernels. The compiled code is as with the cache off.
+We add the guards on floats to the cache's key, so each value gets its own graph, as with the cache off. A
+graph that gains more of them after its key was made is not stored there; Inductor's own cache still holds its
+kernels.
+
+A float that changes in every step therefore soon reaches Dynamo's recompile limit. Torch then warns and runs
+the function in eager, or raises under `fullgraph=True`. Pass a tensor where the op takes one, or change the
+value in a few stages.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,14 @@
 """A parameter that is unfrozen after its module was compiled silently gets no gradient.
 
-Dynamo skips the guards of the tensors in a dict that has not changed, such as a module's parameters, and so
-keeps a graph that computes no gradient for them. We add a guard that it cannot skip, only where the graph
-depends on the flag: for a frozen tensor that it uses with gradients on, and for one whose flag the code
-reads. Any other that is frozen later needs none, as autograd drops its gradient.
+Dynamo skips the guards of the tensors in a dict that has not changed, such as a module's parameters. So the
+graph that computes no gradient for them stays in use after `requires_grad_(True)`.
+
+We add a guard that it cannot skip, and the function compiles again, as on later releases. The guard is only
+where the graph depends on the flag: on a frozen tensor that is used with gradients on, and on one whose
+`requires_grad` the code reads. Otherwise unfreezing compiles nothing. Nor does freezing, as autograd drops
+the gradient.
+
+The patch needs Dynamo's default, `inline_inbuilt_nn_modules=True`.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,11 +1,22 @@
-"""An output of compiled code that the loss does not use still takes part in the backward, with zeros.
+"""A compiled result that the loss does not use makes gradients NaN, or gives an unused head weight decay.
 
-A logged `sqrt` at zero then makes the gradients NaN, and an unused head gets zeros instead of `None`, so that
-weight decay shrinks it.
+Torch runs the backward of every compiled result that needs a gradient, on zeros if the loss does not use it.
+For a logged `sqrt` at zero, zero times the infinite derivative is NaN. Parameters that only such a result
+uses get zeros instead of `None`, so weight decay and momentum move them.
 
-Autograd knows which outputs got no gradient. We return `None` for the inputs that only those depend on. Where
-their zeros could meet an infinity on the way to another gradient, a second backward runs, which is compiled
-when it is first needed and masks them. Every other call runs torch's own backward.
+We give those parameters `None`, as eager does. Where the zeros could meet an infinity on the way to another
+gradient, a second backward runs, which masks them. It is compiled when first needed, and under Inductor it
+may round differently. If it fails to compile, a warning tells you to detach the result. Every other call runs
+torch's own backward.
+
+A parameter still gets zeros where something waits for its gradient, or where zeros need not stay zeros:
+
+- in a job with several ranks, unless DDP reduces it, or FSDP2 with `fsdp_experts_by_rank`: ZeRO, a pipeline
+  or your own all-reduce may count on those zeros;
+- in a job with a DDP model that has `static_graph=True`;
+- behind a hook on a computed tensor, a module or an autograd node, as under FSDP1 and Megatron;
+- under hooks that count their calls, as DeepSpeed's and `register_multi_grad_hook`'s do;
+- behind a collective, a custom op or `torch.cond`, which may bring in another gradient.
 """
 
 import ast

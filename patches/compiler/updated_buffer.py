@@ -1,11 +1,18 @@
-"""A compiled backward reads a buffer that its forward has since updated.
+"""Gradients are wrong in a compiled layer that updates a buffer, such as a running scale or a memory bank.
 
 The partitioner saves an input instead of what was computed from it, and does not ask whether the graph
-overwrites that input. Inductor even drops the `clone()` with which a model keeps the old value. Running
-scales, EMA codebooks and memory banks then give gradients for the next step's values.
+overwrites that input. Inductor even drops the `clone()` with which a model keeps the old value. So after
+`y = x * (scale + 1)` and `scale.add_(10)`, the backward reads the new scale, and an EMA codebook gets
+gradients for the next step's codes. Before 2.9, such a backward can also repeat the update.
 
 We let any partitioner choose. If its backward would read such an input, it gets the values that the forward
-made from it, or a copy if that is smaller. Every other graph is unchanged.
+made from it, or a copy of the part that it reads if that is smaller. It does not repeat the update. This
+holds for any backend with AOTAutograd, and under `compat.zero3`. Every other graph is unchanged.
+
+- The saved values come on top of `activation_memory_budget`.
+- An update outside the graph, such as after a graph break, is not covered. Torch raises
+  "modified by an inplace operation" for it, unless it goes through `.data`, which hides a write from all of
+  torch. Only a copy of every saved input would guard against that.
 """
 
 from collections.abc import Callable

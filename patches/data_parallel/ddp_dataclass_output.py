@@ -1,9 +1,20 @@
-"""With `static_graph=True`, DDP does not average the gradients of a module that returns a dataclass.
+"""With `static_graph=True`, ranks drift apart under DDP if the module returns a dataclass or another object.
 
 DDP learns the graph, and starts averaging, when a backward first passes through the module's outputs. It
-looks for them only in containers that pytree knows. It also takes `autograd.grad` for that backward, and then
-learns a graph without parameters. We end its first iteration once the parameters have their gradients,
-wherever the backward began. `_first_iteration` says how. The output itself is left as it is.
+looks for them only in containers that pytree knows, such as a plain tuple, list or dict. It also takes
+`autograd.grad` for that backward, as in a gradient penalty, and then learns a graph without parameters.
+
+We end DDP's first iteration once the parameters have their gradients, and leave the output as it is. The
+patch acts only in the first step:
+
+- A backward through an output that DDP knows is averaged by DDP, as without the patch.
+- One that starts in any other object, and frees the graph, is averaged when it ends.
+- One that keeps the graph, or starts from a loss that the forward did not return, is averaged at
+  `optimizer.step()`. Another backward may follow it, or it may be one rank's alone.
+
+In the last case the job gets an error if it clips or unscales the gradients before that step. If it updates
+the weights by hand or in a closure, it gets the error at the next backward, or hangs there if its ranks also
+ran different numbers of microbatches. To avoid all this, return the loss in a tuple or dict.
 """
 
 import dataclasses

@@ -1,8 +1,14 @@
-"""With `static_graph=True`, a first backward under `no_sync` raises "expect_autograd_hooks_ INTERNAL ASSERT".
+"""With `static_graph=True`, a first backward under `no_sync` raises an internal assert in DDP.
 
-DDP learns the graph in the first backward and all-reduces at its end in any case, but under `no_sync` its
-reducer has not been told to expect that. We let it learn the graph there, and put off the all-reduce to the
-first backward that syncs. `_first_iteration` says how.
+The message is "expect_autograd_hooks_ INTERNAL ASSERT FAILED". DDP learns the graph in the first backward and
+all-reduces at its end in any case, but under `no_sync` its reducer has not been told to expect that.
+
+We let it learn the graph there without communication, and put off the all-reduce to the first backward that
+syncs.
+
+With `find_unused_parameters=True` as well, DDP cannot wait without forgetting which parameters were used, so
+the job's very first microbatch is averaged by itself. The same goes for a forward under `no_sync` whose
+backward is outside it. Either all ranks or none must then start under `no_sync`.
 """
 
 from collections.abc import Callable

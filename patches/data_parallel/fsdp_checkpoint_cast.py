@@ -1,7 +1,10 @@
-"""Checkpointing an FSDP2 module with mixed precision raises a `CheckpointError` or a dtype mismatch.
+"""Checkpointing an FSDP2 module with a `MixedPrecisionPolicy` raises a `CheckpointError` or a dtype mismatch.
 
-FSDP2's forward hooks return early when activation checkpointing reruns a module, before they cast its inputs
-to `param_dtype` and its outputs to `output_dtype`. We make both casts, so that the rerun equals the forward.
+The first reads "Recomputed values ... have different metadata". FSDP2's forward hooks return early when
+activation checkpointing reruns a module, before they cast its inputs to `param_dtype` and its outputs to
+`output_dtype`.
+
+We make both casts, so that the rerun equals the forward.
 """
 
 import functools

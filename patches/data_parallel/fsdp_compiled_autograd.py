@@ -1,15 +1,19 @@
-"""FSDP2 under compiled autograd does not train: the loss never moves, and the optimizer sees no gradients.
+"""FSDP2 under compiled autograd does not train: the loss never moves, and the gradients are `None`.
 
-FSDP2 finishes a backward in a callback that it queues on the autograd engine. Since 2.12 Dynamo does not
-trace FSDP2's hooks, so the callback goes to the eager engine, which a compiled backward never returns to. We
-run it when the compiled backward ends.
+FSDP2 finishes a backward in a callback that it queues on the autograd engine. From 2.12 Dynamo does not trace
+FSDP2's hooks, so the callback goes to the eager engine, which a compiled backward never returns to. Earlier
+releases raise unless the backward is compiled with `fullgraph=True`, so the patch is not selected there.
 
-A compiled backward also orders its nodes in its own way, and may reach a module's inputs while gradients of
-its parameters are still to come. So a module is reduced and resharded there only if it provably has all its
-gradients. Any other waits for the end of the backward.
+We run the callback when the compiled backward ends, and the gradients equal those of an eager backward.
 
-From 2.15 mixed precision keeps gradients in another dtype than their parameters, which compiled autograd
-cannot capture. That stays an error, and we add what to do.
+- The hooks are graph breaks, so compile the backward without `fullgraph=True`.
+- A compiled backward may reach a module's inputs while gradients of its parameters are still to come. So a
+  module is reduced and resharded there only if each of its parameters has a new gradient. One with frozen or
+  unused parameters, or with unsynced gradients from an earlier microbatch, may stay gathered until the
+  backward ends. That takes more memory than eager.
+- From 2.15, mixed precision can keep gradients in a wider dtype than their parameters, which compiled
+  autograd cannot capture. That stays an error, and we add what to do: set `reduce_dtype` equal to
+  `param_dtype`, or turn compiled autograd off.
 """
 
 from collections.abc import Callable

@@ -1,12 +1,12 @@
 """A module under `fully_shard` that returns a dataclass gets no gradients.
 
 FSDP2 hooks the tensors that a module returns, and looks for them only in containers that pytree knows. With
-no hook it neither gathers the parameters for backward nor reduces their gradients. We also look in
-dataclasses and in subclasses of dict, list and tuple. We hook only what the module computed: a hook on a
-tensor that it merely hands on would gather it again after its backward.
+no hook it neither gathers the parameters for the backward nor reduces their gradients. And a module whose
+differentiable inputs are all in other containers stays gathered until the whole backward ends.
 
-A module whose differentiable inputs are all in such containers stays gathered until the whole backward ends.
-We finish it when the backward reaches those inputs, which the module gets unchanged.
+We also look in dataclasses and in subclasses of `dict`, `list` and `tuple`. We hook only what the module
+computed: a hook on a tensor that it merely hands on would gather it again after its backward. We reshard a
+module when the backward reaches its inputs in such containers, which it gets unchanged.
 """
 
 import dataclasses

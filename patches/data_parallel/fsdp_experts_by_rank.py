@@ -1,8 +1,23 @@
-"""FSDP2 adds one parameter's gradient to another's, or hangs, when ranks use different parameters of a group.
+"""FSDP2 gives wrong gradients, or hangs, when ranks use different parameters of one module, such as experts.
 
-Each rank packs the gradients that it has, and the reduction takes the packs to be alike. We have the ranks
-tell each other which parameters they used. A rank sends zeros for those that only others used, and a
-parameter that no rank used keeps no gradient. `_parameter_use` says how the ranks tell.
+Each rank packs the gradients that it has into one buffer, and the reduction takes the buffers to be alike. So
+it adds one parameter's gradient to another's.
+
+We have the ranks exchange a flag for each parameter. Each parameter gets the mean over all ranks, with zeros
+from those that did not use it. One that no rank used keeps `None`, and so gets no weight decay.
+
+If some rank used each trainable parameter in the module's last reduction, the flags travel in the
+reduce-scatter's own buffer, and only a rank that lacks a gradient waits to read them. Otherwise they take a
+small all-reduce first, for which the host waits. That is also so in a module's first reduction, with a
+deferred all-reduce, and with a custom hook or collective.
+
+- The patch must be on for all ranks or for none.
+- It does nothing under `set_reduce_scatter_unused_params(True)`, where torch sends zeros itself. Nor does it
+  act in a backward that is traced or captured in a CUDA graph, whose layout is fixed.
+- All ranks must run the same sharded modules, so shard a module that holds all the experts, and not each
+  expert. Otherwise the backward raises if those modules have the same size. If they do not, or a rank skips
+  one, the forward's all-gathers already fail or hang. Only a further collective before every gather could
+  show that.
 """
 
 import ast

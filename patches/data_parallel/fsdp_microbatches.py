@@ -1,11 +1,15 @@
 """FSDP2 raises, or mixes up gradients, when the microbatches of a step use different parameters.
 
 With gradient sync off it keeps gradients in `reduce_dtype`. A parameter that is first used in the last
-microbatch still has `param_dtype`, and the reduction raises "expects uniform gradient dtype". We upcast it.
+microbatch still has `param_dtype`, and the reduction raises
+"FSDP reduce-scatter expects uniform gradient dtype".
 
 With `set_requires_all_reduce(False)`, HSDP keeps one flat sum of the parameters that had gradients, and adds
-the next microbatch to it whichever those are. If there are none, the sum is left for the next step. We give
-zero gradients to the parameters of the sum that lack one, and lay the sum out anew for those that join it.
+the next microbatch to it whichever those are. If there are none, the sum is left for the next step.
+
+We upcast the late gradient. We give zero gradients to the parameters of the sum that lack one, and lay the
+sum out anew for those that join it. A parameter that no microbatch used still gets no gradient. On 2.6 and
+2.7 the patch also lets HSDP run on the CPU.
 """
 
 import weakref

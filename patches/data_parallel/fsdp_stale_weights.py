@@ -1,15 +1,36 @@
-"""FSDP2 goes on using gathered weights whose shards have since changed.
+"""Under FSDP2, an EMA teacher never moves, or an optimizer step is lost after an evaluation.
 
-The root, and any module that does not reshard after its forward, stays gathered until a backward. So an EMA
-teacher never moves, and an evaluation between backward and optimizer step hides that step from the next
-forward. The same goes for weights that were prefetched, gathered by `unshard()`, or kept after a backward.
+The root, and any module with `reshard_after_forward=False`, stays gathered until a backward, and FSDP2 goes
+on using those weights when their shards change. The same goes for weights that were prefetched, gathered by
+`unshard()`, or kept after a backward. Meanwhile `parameters()` gives the gathered copies, not the shards.
 
-We watch the shards of such weights, and the next forward gathers again if they were written. One rank may
-run that forward alone, so the ranks first meet outside the process group. A forward from before the write
-keeps the old weights for its backward.
+We watch the shards of such weights, and the next forward gathers again if they were written: by an optimizer
+step, by any in-place op, or through `.data` or `to_local()`. With no write there is no collective, so one
+rank may run the module alone. While a module is gathered:
 
-Meanwhile `parameters()` gives the gathered copies. We keep a write to those where it loses no digits, and
-refuse the step of an optimizer that was given them.
+- If only some ranks run the forward after a write, the result is right when the others' next collective is
+  the same gather, and an error otherwise. To sample on one rank, first call `unshard()` on all.
+- If only some ranks write to `to_local()`, those get an error at their next forward.
+- If a write and a forward come between another forward and its backward, that backward gets a copy of the old
+  weights, which takes their memory once more.
+- A write to the copies that a frozen or `no_grad` forward left reaches the shards. It is dropped after
+  `unshard()`, as on stock torch. It is dropped with a warning at `reshard()` and under mixed precision, where
+  a trial write that the job undoes looks the same.
+- A write to both the shards and the copies is an error at the next forward.
+- An optimizer that was made from the copies raises at its first step.
+
+Before they gather again, the ranks wait for each other in the process group's store, at about six requests
+each. A daemon thread named `compat-meeting` answers for a rank that has gone on to another collective. It
+starts once weights stay gathered with no backward due. While any weights stay gathered, each in-place op on a
+DTensor takes more host time.
+
+Two faults remain:
+
+- A write through `.data` of a plain tensor, such as a gathered copy or `to_local()`, leaves no trace in
+  torch. Write to the sharded DTensors, taken before the first forward.
+- A module that reshards after its forward gathers again for the backward, which so sees any write in between.
+  As on stock torch, nothing raises: without a copy of the old weights, a write that the job has undone looks
+  the same.
 """
 
 import sys

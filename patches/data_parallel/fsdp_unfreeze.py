@@ -1,13 +1,15 @@
-"""Freezing or unfreezing an FSDP2 module after its first forward is lost, or raises a gradient dtype error.
+"""Freezing or unfreezing an FSDP2 module after its first forward has no effect, or raises a dtype error.
 
 FSDP2 keeps a shard and a gathered copy of each parameter, and the module shows whichever is in use. It copies
 `requires_grad` from the shard at each gather. So a change made while the module is gathered, as the root is
-after an evaluation, is undone by the next gather, or misses the next forward. We pass each change on to the
-other of the two.
+after an evaluation, is undone by the next gather, or misses the next forward.
 
 From 2.8 to 2.13 it also takes a group's gradient dtypes from its trainable parameters, once, at the first
-forward. A group that was frozen then has none: it later ignores `reduce_dtype`, and does not cast gradients
-back to the parameters' dtype. We have FSDP2 work them out again when a forward finds a trainable parameter.
+forward. A group that was frozen then has none. Once unfrozen, it silently ignores `reduce_dtype`, or raises
+"attempting to assign a gradient with dtype".
+
+We pass each change on between the shard and the copy, and have FSDP2 work out the dtypes again when a forward
+finds a trainable parameter. A module can then be frozen and unfrozen between any two passes.
 """
 
 from collections.abc import Callable

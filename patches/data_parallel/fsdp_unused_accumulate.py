@@ -1,11 +1,12 @@
 """`AttributeError: 'FSDPParam' object has no attribute '_unsharded_param'` during gradient accumulation.
 
-With a `reduce_dtype` and gradient sync off, FSDP2 upcasts the gradient of every parameter after backward. A
-sharded child that has never run, such as a vision tower fed only text, has no gathered parameter to read it
-from. It has no gradient either, so we skip it.
+With a `reduce_dtype` and gradient sync off, FSDP2 upcasts the gradient of every parameter after the backward.
+A sharded child that has never run, such as a vision tower fed only text, has no gathered parameter to read it
+from. From 2.7 that raises. Torch 2.6 instead passes over every child that sat out the last microbatch, so its
+gradients from earlier ones silently miss the optimizer step.
 
-Torch 2.6 passes over every child that did not run, even one that holds gradients from earlier microbatches.
-Those silently miss the optimizer step. We reduce them with the rest.
+We skip a child that has never run, since it has no gradient, and reduce the others' gradients with the rest.
+All ranks must run the same children; see `fsdp_experts_by_rank`.
 """
 
 from collections.abc import Callable

@@ -1,11 +1,16 @@
-"""A pipeline step shrinks the gradients of earlier steps, so steps without `zero_grad` do not add up.
+"""Gradients are too small when pipeline steps accumulate, or too large if a schedule splits its backward.
 
-At its end a step divides each `.grad` by the number of microbatches, including what was there before. We
-multiply that part by the same number first, which needs no memory. An evaluation we keep from dividing at
-all. To 2.9, some schedules forget to divide for a stage whose last backward is split in two, and we divide.
+At its end, `schedule.step()` divides each `.grad` by the number of microbatches, including what earlier steps
+left there. Up to 2.9, `ScheduleDualPipeV` and the other schedules on torch's private runtime do not divide at
+all for a stage whose last backward is split in two. From 2.12, each change between training and `eval()` also
+drops the gradients of FSDP stages, as it infers their shapes anew.
 
-From 2.12 each change between training and evaluation also drops the gradients of FSDP stages, as it infers
-their shapes anew. We set those gradients aside meanwhile, and leave them where `zero_grad` finds them.
+We multiply the earlier gradients by the same number first, which needs no memory, so steps without
+`zero_grad` add up. We divide for a split backward too, and never in `eval()`. With `scale_grads=False`
+nothing is scaled. The gradients of FSDP stages are kept, whatever `scale_grads` is.
+
+- If your job makes up for the wrong scale, take that out.
+- To free the gradients for an evaluation, call `zero_grad()` first.
 """
 
 import functools

@@ -1,10 +1,16 @@
-"""Functional collectives pass no gradient, and under `torch.compile` neither does `wait_tensor`.
+"""No gradient passes through a functional collective, and under `torch.compile` `wait_tensor` gives zero.
 
-In eager code a wait passes its gradient on, so we make the traced one do the same.
+Before 2.11, `all_reduce` and the other plain functional collectives have no backward. A traced `wait_tensor`
+also loses the gradient of an `_autograd` collective.
 
-`all_reduce` and the other plain collectives cut the graph in both. A job may rely on that, and a backward for
-them would be a new collective that every rank must join. So we leave them, warn when a gradient gets
-there, and raise if an optimizer then has no gradient at all.
+We have the traced wait pass its gradient on, as it does in eager. We add no backward to the plain
+collectives: some jobs stop a gradient this way on purpose, and it would be a new collective that every rank
+must join. Use `torch.distributed.nn.functional`, or an `_autograd` variant.
+
+- In eager code, we warn when a gradient reaches such a collective. If the optimizer of the parameters behind
+  it then steps with no gradient at all, and no closure, we raise. If any of its parameters has a gradient we
+  do not, since a job that trains only those on purpose makes exactly the same calls.
+- In compiled code the graph ends at the collective, so nothing shows that a gradient was meant to pass.
 """
 
 import functools

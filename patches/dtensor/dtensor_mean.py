@@ -1,9 +1,16 @@
-"""A mean over a DTensor's sharded rows is the mean of the ranks' means, though they hold different counts.
+"""A mean or a cross-entropy over a DTensor's sharded rows is wrong or NaN, though its gradients are right.
 
-The counts differ when the rows do not divide evenly, and in `cross_entropy` and `nll_loss` with ignored
-targets or class weights. We weight each rank's mean by its share. The shapes give the first kind of share, so
-one rank may still take such a mean alone. The second needs an all-reduce of the counts, and with equal counts
-its factor is exactly 1. The gradients were right already, and stay as they are.
+Torch takes the mean of the ranks' means, even if they hold different counts. We weight each rank's mean by
+its share:
+
+- For `mean` over rows that do not divide evenly, up to 2.9, the shapes give the share. There is no
+  collective, so one rank may take such a mean alone.
+- For `cross_entropy` and `nll_loss` with ignored targets or class weights, we all-reduce the count, which is
+  one number. So every rank must compute such a loss, as in the releases that mend it. With equal counts the
+  factor is exactly 1.
+
+Either mean is still to be reduced, so read it with `.full_tensor()`. Torch would undo the second fix on
+leaving a `loss_parallel` block, and `loss_parallel_gradient` keeps it on.
 """
 
 import math

@@ -1,8 +1,15 @@
-"""`clip_grad_norm_(...).item()` on sharded gradients gives this rank's norm, so logged norms are too small.
+"""With sharded gradients, the logged `clip_grad_norm_(...).item()` is too small, or differs between ranks.
 
-The total norm comes back as a DTensor that is still to be reduced, and `item()` reads the local part.
-Clipping reduces a copy of it, so every rank is there: we reduce the norm itself instead.
-`get_total_norm` and `item()` stay local: as collectives they would hang code that calls them on one rank.
+The total norm comes back as a DTensor that is still to be reduced, and `.item()` reads this rank's part.
+
+Clipping reduces a copy of the norm, so every rank is there. We reduce the norm itself instead. A norm from
+`get_total_norm` becomes whole once you have passed it to `clip_grads_with_norm_`.
+
+- Until then, and for any `Partial` sum on any release, `.item()` reads one rank's part: call `.full_tensor()`
+  first. Jobs log that part on purpose, often on one rank, where a collective would hang. Once it is a Python
+  number, nothing shows which was meant.
+- Stock torch adds the 1e-6 of clipping to each rank's norm, so a patched job that clips can differ from it in
+  its last digits.
 """
 
 from collections.abc import Callable

@@ -1,15 +1,30 @@
-"""Ops on a `Partial` DTensor go wrong: norms, maxima, casts, added scalars, and writes in place.
+"""A `Partial` DTensor has a wrong norm or cast, `x + 1` adds the world size, or a write in place is lost.
 
 DTensor runs some ops on each rank's part and reduces afterwards, though the op and the pending reduction do
-not commute. For those we take the path of any non-linear op, which reduces first. A scalar that is added to a
-sum, or that fills it, needs no collective: each rank takes its share.
+not commute. An in-place op that does reduce first changes only the reduced copy.
 
-`all` over shards is left with a product pending, and a cast of truth values with a maximum.
+| Op | Wrong on torch | With the patch |
+|---|---|---|
+| Norms, maxima, `any` and `all` | 2.6 to 2.9; `any` to 2.13 | Reduces first |
+| A cast to an integer or to `bool` | 2.6 to 2.11 | Reduces first |
+| `x + 1` and `x.add_(1)` on a sum | 2.6 to 2.10 | Each rank adds its share, with no collective |
+| `fill_` on a sum | All | Each rank writes its share |
+| Other writes in place | 2.6 to 2.9; `_foreach` ops to 2.11 | Changes the tensor, which stays `Partial` |
+| A write that could make a pending norm negative, such as `norm.mul_(-1)` | 2.6 to 2.10 | Raises |
+| `all` over shards, which is true if it holds on any rank | 2.6 to 2.9 | Must hold on every rank |
+| `x**3` after `x**2`, which reuses the first scalar | 2.6 to 2.8 | Uses each call's own scalar |
 
-An in-place op on that path changes only the reduced copy. We move the reduced value into the tensor first.
+The other writes include `div_`, `clamp_`, `copy_` and the clipping of `Partial` gradients. Later releases
+refuse most of them. The last row holds for any elementwise op that reduces first.
 
-Before 2.9 the path also reuses the scalars of the first such call. We put the caller's back, or `x**3` after
-`x**2` would be the square.
+- An op that reduces first is a collective, as in the releases that mend it, so every rank must call it. No
+  rank can work out such a result from its own part. To log that part on one rank, call `.to_local()` first.
+- `sum(dtype=...)` with an integer type still casts each rank's part. DTensor makes one decision for all
+  dtypes of a sum, and the others must stay free of a collective. Write `x.long().sum()`.
+- Apply the patch before the first backward. DTensor caches its decisions for each thread, and only the
+  applying thread's cache is cleared.
+- Stock torch adds the 1e-6 of gradient clipping to each rank's norm, so a patched job that clips can differ
+  from it in its last digits. On 2.10 so can a pending norm times a number, which reduces first.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,15 @@
 """The gradient through `to_local()` of a `Partial` DTensor is world-size times too large.
 
-Torch takes each rank's gradient for a part of a sum, but every term of a sum has the whole gradient. Where it
-comes from `from_local` through plain ops, we know that each rank holds all of it, and say so. Elsewhere a job
-may really have parts, so we leave the gradient and warn. From 2.11 torch always takes it for whole.
+Torch takes each rank's gradient for a part of a sum, and adds them up. But every term of a sum has the whole
+gradient.
+
+We mend a tensor that goes back into `from_local`, straight or through a chain of up to 32 built-in ops. There
+we know that each rank holds the whole gradient.
+
+We keep torch's sum, with a warning, if the gradient comes from anywhere else: a rank's own loss, a hook, a
+custom Function, or several uses. The ranks may then really hold parts, or the job may already divide by the
+world size, and neither looks different from the fault at any later point. Pass
+`grad_placements=[Replicate()]` to `to_local`, which is the default from 2.11.
 """
 
 from collections.abc import Callable

@@ -1,10 +1,14 @@
-"""Gloo's reduce-scatter sums when asked to average, so FSDP2 gradients are world-size times too large.
+"""On gloo, `ReduceOp.AVG` sums in a reduce-scatter, so FSDP2 gradients are world-size times too large.
 
-It ignores the reduction altogether: `MAX`, `MIN` and `PRODUCT` give a sum too. For those on gloo we
-all-reduce and keep this rank's part. Sums and other backends take torch's path. `gloo_avg_functional` mends
-the functional collectives, which reach gloo from C++.
+Gloo's reduce-scatter ignores the reduction altogether: `MAX`, `MIN` and `PRODUCT` give a sum too. Before 2.8
+its all-reduce raises "Cannot use ReduceOp.AVG with Gloo", which stops HSDP.
 
-Before 2.8 its all-reduce raises when asked to average, which stops HSDP. There we sum and divide.
+For those reduce-scatters we all-reduce and keep this rank's part. For that all-reduce we sum and divide. Sums
+and other backends take torch's path. This patch mends the calls of `torch.distributed`, which FSDP2 uses, and
+`gloo_avg_functional` mends the functional collectives.
+
+- A learning rate that was tuned on the too-large gradients may need to change.
+- Before 2.8, a coalesced all-reduce still raises for `AVG`.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,10 @@
 """On gloo, a functional reduce-scatter sums when asked to average, and so does DTensor's `Partial("avg")`.
 
-This is the fault of `gloo_avg`, on the path that DTensor and compiled code take. It is a patch of its own
-because that path lives in a module which many jobs never import. Before 2.8 it also gives the functional
-all-reduce the average that gloo refuses.
+This is the fault of `gloo_avg`, on the path that DTensor and compiled code take, which reaches gloo from C++.
+It is a patch of its own because that path lives in a module which many jobs never import.
+
+We mend it in the same way and with the same limits. Before 2.8 that includes the average of the functional
+all-reduce.
 """
 
 from collections.abc import Callable

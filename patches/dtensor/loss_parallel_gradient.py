@@ -1,9 +1,14 @@
 """Under `loss_parallel`, any loss but a plain cross-entropy gets a wrong gradient: distillation, for one.
 
 Torch does the backward of `log_softmax` inside that of `nll_loss`, and then skips it, whatever else used the
-log-probabilities. We skip it only for a gradient that comes straight from `nll_loss`. Otherwise we run it,
-which leaves that loss's part alone, since its rows add up to zero. And where `nll_loss` did not get its input
-straight from `log_softmax`, we keep the two backwards apart.
+log-probabilities.
+
+We skip it only for a gradient that comes straight from `nll_loss`. Otherwise we run it, with one all-reduce
+of a number for each row. That leaves the part from `nll_loss` alone, since its rows add up to zero. Where
+`nll_loss` did not get its input straight from `log_softmax`, we keep the two backwards apart.
+
+A plain cross-entropy is bit-identical to stock torch's, also if the log-probabilities are cast or offloaded
+on their way to `nll_loss`. Two `nll_loss` calls on the same log-probabilities equal it only to rounding.
 """
 
 from collections.abc import Callable

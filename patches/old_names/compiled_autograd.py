@@ -1,7 +1,10 @@
 """`ImportError: cannot import name 'compiled_autograd_enabled'` from FSDP2's `_fsdp_common`.
 
-Torch 2.12 removed that function and `detect_compiled_autograd`, which frameworks import. This provides both.
-The getter reads torch's flags live: FSDP2 no longer calls the detector, so a cached flag would go stale.
+Torch 2.12 removed that function and `detect_compiled_autograd`, which frameworks import.
+
+We provide both. The first reads torch's flags at each call, and so works without a call to the second: FSDP2
+does not make that call, so a cached flag would go stale. The second still raises if it is compiled. New code
+can call [`compat.compiled_autograd_enabled()`](fsdp.md#compiled-autograd) on any release.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """`AttributeError: module 'torch.jit' has no attribute 'script'`, and likewise for eleven more.
 
-Torch 2.16 stopped exporting them, and kept them in private modules for its own use. This binds those very
-objects again: `script` and `interface` read their caller's frame, so a wrapper would break them.
+Torch 2.16 stopped exporting them, and kept them in private modules for its own use. We bind those very
+objects to their old names: `script` and `interface` read their caller's frame, so a wrapper would break them.
 """
 
 import io

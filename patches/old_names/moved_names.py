@@ -1,7 +1,11 @@
 """`ImportError` or `ModuleNotFoundError` for a private name that frameworks import, and that torch moved.
 
-Both paths lead to the installed release's own object, with the signature that it has there. A module that was
-renamed is the same module under both names.
+We make both paths work on every release. They lead to the installed release's own object, and a renamed
+module is one module under both names. FSDP2's and DTensor's helpers have patches of their own,
+`compiled_autograd` and `moved_op_strategy`.
+
+- The signature is the installed release's, so do not take a successful import as a sign of the version.
+- Assigning to a single moved name changes only the path that you assign to.
 """
 
 import importlib

@@ -1,7 +1,7 @@
 """`ImportError: cannot import name 'register_op_strategy'` from `torch.distributed.tensor._ops.utils`.
 
 Torch 2.10 keeps it and `register_prop_rule` in `_ops.registration`; the releases before and after keep them
-in `_ops.utils`. This provides both there.
+in `_ops.utils`. We provide both there.
 """
 
 import importlib

@@ -1,7 +1,10 @@
 """`TypeError: export() got an unexpected keyword argument 'fallback'` from `torch.onnx.export`.
 
 Torch 2.11 removed it. It mattered only once the torch.export-based exporter had failed, and then retried with
-the TorchScript one. That retry is gone, so such a call raises and says so; every other call is as it was.
+the TorchScript one.
+
+We accept it, and an export that succeeds is unchanged. The retry is gone, so an export that would have fallen
+back raises, and points to `dynamo=False`.
 """
 
 import io

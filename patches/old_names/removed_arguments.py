@@ -1,7 +1,18 @@
 """`TypeError: __init__() got an unexpected keyword argument 'verbose'`, and the like.
 
-Each of these constructors lost an argument that did nothing, or whose work another argument now does. A call
-that does not pass it reaches torch as it is.
+Each of these constructors lost an argument that did nothing, or whose work another argument does. We accept
+it again. A call that does not pass it reaches torch as it is.
+
+- A scheduler keeps `verbose` as `self.verbose`, which is false unless it was passed. As in 2.6, it prints
+  nothing. That also mends `LRScheduler.__init__() takes from 2 to 3 positional arguments but 4 were given`
+  and `'StepLR' object has no attribute 'verbose'`, for any scheduler. State dicts and pickles of schedulers
+  load with the patch on or off.
+- A `Sampler` raises `object.__init__() takes exactly one argument (the instance to initialize)` for
+  `data_source`. We leave it unused, as it was. If the class has another base with a constructor, that gets
+  the arguments, as on stock torch.
+- The `pid` of a `ProcessException` becomes `error_pid`.
+- `use_cuda` becomes `use_device="cuda"` for `torch.autograd.profiler`. For `torch.profiler` it has no effect,
+  as in the releases that took it.
 """
 
 import dataclasses

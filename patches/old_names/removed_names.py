@@ -1,7 +1,17 @@
-"""Public names that torch removed, though it can still do exactly what they did.
+"""`ImportError` or `AttributeError` for a public name that torch removed, though it can still do the work.
 
-Most are another name for an object that is still there. `torch.cholesky` and `torch.qr` exist from 2.14 only
-to raise. A feature that is really gone does not belong here.
+We bind most of them to an object that is still there, and write the others in terms of what torch has. A
+feature that is really gone is not restored.
+
+- From 2.14, `torch.cholesky` and `torch.qr` raise
+  "This function was deprecated since version 1.9 and is now removed". We call `torch.linalg.cholesky` and
+  `torch.linalg.qr`, for the tensor methods too.
+- `export_for_inference` is a strict `export`, and then `run_decompositions`.
+- `export_for_training` is `export`, so `strict` defaults to false, as it has since 2.8.
+- `definitely_true` and `definitely_false` are false for a condition that depends on data, as they were.
+- A scheduler's `print_lr` prints the line that it did.
+- `is_better` is `_is_better`. As on stock torch, `ReduceLROnPlateau.step` does not call an override of the
+  old name.
 """
 
 from collections.abc import Callable

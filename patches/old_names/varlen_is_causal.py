@@ -1,6 +1,7 @@
 """`TypeError: varlen_attn() got an unexpected keyword argument 'is_causal'`.
 
-Torch 2.11 spells causal attention as the window `(-1, 0)`, and from that tells the same kernel to be causal.
+Torch 2.11 spells causal attention as `window_size=(-1, 0)`, and from that tells the same kernel to be causal.
+We pass that window. It is tested by what the kernel is told, and not on a GPU.
 """
 
 import importlib

@@ -1,13 +1,38 @@
-"""A resume through `torch.distributed.checkpoint` loses optimizer state, or raises "Missing key".
+"""A resume through `torch.distributed.checkpoint` loses optimizer state, or raises for an unused parameter.
 
-The state that gets loaded is whatever the new optimizer has entries for, and torch makes those by guessing:
-none if any `.grad` exists, and otherwise one for each trainable parameter. So a warm-up pass before the
-resume loses all of it, a parameter that was frozen since loses its own, and one that never had a gradient
-raises.
+The errors are "Missing key in checkpoint state_dict" and "Missing optimizer state". Torch loads only the
+state that the new optimizer has entries for, and it guesses those: none if any `.grad` exists, and otherwise
+one for each trainable parameter.
 
-A read takes no step for this. A load gets the entries that torch left out, if the checkpoint has them.
-A save gets starting values for trainable parameters that have none, so that stock torch can load it too. A
-checkpoint that lacks an entry may have lost it, so it is still refused, except under `strict=False`.
+We mend three cases, in the nested and the flattened layout, and with `full_state_dict`, `cpu_offload` and
+`broadcast_from_rank0`:
+
+- If a `.grad` exists before the load, as after a warm-up pass, torch loads no state. We load it, and keep the
+  gradients.
+- If a parameter with saved state is [frozen now](https://github.com/pytorch/pytorch/issues/192202), or has no
+  entry in an optimizer that has stepped, torch drops its state. We load it, with the memory that takes.
+- If a trainable parameter never had a gradient before the save, the load raises. We have the save add
+  starting values, so that stock torch can load it too. They take memory only while the state dict lives.
+
+A checkpoint that lacks the state of a trainable parameter may have lost it, so it is still refused. That
+includes a checkpoint with an unused parameter from stock torch, or from an optimizer that has no starting
+values: Rprop, ASGD, SGD with dampening and those of other libraries. To have that parameter start afresh,
+pass `strict=False` to both calls:
+
+```py
+options = StateDictOptions(strict=False)
+state = {"optimizer": get_optimizer_state_dict(model, optimizer, options=options)}
+dcp.load(state, checkpoint_id=folder)
+set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
+```
+
+A read or a save takes no step that stock torch does not take. If a `.grad` exists, an optimizer without
+starting values takes torch's dummy step during the load, with a temporary copy of its weights.
+
+Some state cannot be loaded, because nothing shows how it is sharded. That is the state of a frozen DTensor
+parameter if it has another shape, as Adafactor's does. Under FSDP1 it is that of a frozen parameter, and that
+of an optimizer without starting values if a `.grad` exists. The step that would update such a parameter
+without its state raises, unless you loaded with `strict=False`.
 """
 
 from collections.abc import Callable

@@ -1,10 +1,11 @@
 """`SequentialLR` gives wrong rates if the rate is a tensor, or if the warm-up has no steps.
 
-To 2.9 it makes the group's rate and its initial rate one tensor. Each step then overwrites the base of every
-later phase, and the caller's own tensor is no longer updated. We keep the two apart.
+Up to 2.9 it makes the group's rate and its initial rate one tensor. Each phase then starts from the last
+one's end, and the caller's own tensor is not updated. Up to 2.12, a milestone of 0 still starts the first
+scheduler, so the first rate is the warm-up's and the rest come a step late.
 
-With a milestone of 0 it still starts the first scheduler, so the first rate is the warm-up's and the rest
-come a step late. We start the first scheduler that has any steps.
+We keep the two tensors apart, so the one that you passed gets the rates that a float would. If several groups
+share that tensor, the first keeps it and the others get their own. We skip a phase that has no steps.
 """
 
 import bisect

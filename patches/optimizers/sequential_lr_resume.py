@@ -1,7 +1,14 @@
-"""`SequentialLR(last_epoch=N)` does not go on with the rates of an unbroken run.
+"""`SequentialLR(..., last_epoch=N)` starts its schedule again instead of going on.
 
-It moves its own count to N, but leaves the rate and every phase at their start. We build it from the start
-and step it up to N. Phases that were given a `last_epoch` too go back to their start first.
+It moves its own count to N, but leaves the rate and every phase at their start.
+
+We build it from the start and step it up to N, which takes as long as N calls of `step()`. Torch's own phases
+may have the same `last_epoch` too, and go back to their start first.
+
+- The rates stay as on stock torch if the first phase is still running and has another `last_epoch`, which may
+  be meant.
+- They also stay, with a warning, if a phase that has already stepped is another library's or a nested
+  `SequentialLR`. We cannot rewind those, and a later `load_state_dict` may yet make them right.
 """
 
 import math
