@@ -27,16 +27,15 @@ def let_fsdp_run_on_cpu() -> None:
             setattr(torch.cpu.Stream, name, lambda *args: None)
 
 
-def shard(module: torch.nn.Module, *, mixed_precision: bool = False) -> Any:
+def shard(module: torch.nn.Module, *, mixed_precision: bool = False, **options: Any) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     let_fsdp_run_on_cpu()
-    policy = (
-        MixedPrecisionPolicy(torch.bfloat16, torch.float32) if mixed_precision else MixedPrecisionPolicy()
-    )
+    if mixed_precision:
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
-    return fully_shard(module, mesh=mesh, mp_policy=policy)
+    return fully_shard(module, mesh=mesh, **options)
 
 
 def first_gradient(parameter: Any) -> float | None:

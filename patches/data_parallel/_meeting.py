@@ -40,6 +40,10 @@ def name_this_run(group: Any) -> None:
             distributed_c10d._get_process_group_store(group).set(_RUN, uuid.uuid4().hex)
 
 
+def wait_for_name(group: Any) -> None:
+    distributed_c10d._get_process_group_store(group).wait([_RUN], _timeout(group))
+
+
 def _store(group: Any) -> Any:
     store = distributed_c10d._get_process_group_store(group)
     run = store.get(_RUN).decode() if store.check([_RUN]) else ""
@@ -57,13 +61,13 @@ def _collectives_started(group: Any) -> list[int]:
     return counts
 
 
-def _may_be_in_collective(group: Any, thread: int) -> bool:
+def _may_be_in_collective(group: Any, thread: int, modules: tuple[str, ...]) -> bool:
     """Gloo also counts messages between two ranks, but its collectives keep the job's thread waiting."""
     if "nccl" in dist.get_backend(group) or "gloo" not in dist.get_backend(group):
         return True
     innermost = sys._current_frames().get(thread)
     frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-    calls = {frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") in _COLLECTIVES}
+    calls = {frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") in modules}
     return bool(calls) and calls.isdisjoint(("send", "recv"))
 
 
@@ -107,9 +111,10 @@ def _decline(group: Any, store: Any, started: list[int] | None) -> None:
 
 
 class _Answerer(threading.Thread):
-    def __init__(self, group: Any, is_awaited: Callable[[], bool]) -> None:
+    def __init__(self, group: Any, is_awaited: Callable[[], bool], waits_in: tuple[str, ...]) -> None:
         super().__init__(name="compat-meeting", daemon=True)
         self.group, self.is_awaited = weakref.ref(group), is_awaited
+        self.waits_in = (*_COLLECTIVES, *waits_in)
         self.process, self.job, self.is_over = os.getpid(), threading.get_ident(), threading.Event()
 
     def run(self) -> None:
@@ -117,7 +122,7 @@ class _Answerer(threading.Thread):
         with contextlib.suppress(*_GONE):
             while not self.is_over.wait(_SECONDS_BETWEEN_LOOKS) and (group := self.group()) is not None:
                 if (started := _collectives_started(group)) == before and _may_be_in_collective(
-                    group, self.job
+                    group, self.job, self.waits_in
                 ):
                     _decline(group, _store(group), started)
                 before, group = started, None
@@ -127,10 +132,13 @@ class _Answerer(threading.Thread):
         self.join(_SECONDS_BETWEEN_LOOKS)
 
 
-def answer_in_background(group: Any, is_awaited: Callable[[], bool]) -> None:
-    """`is_awaited` says, when this rank leaves, whether others may be about to meet."""
+def answer_in_background(group: Any, is_awaited: Callable[[], bool], waits_in: tuple[str, ...] = ()) -> None:
+    """`is_awaited` says, when this rank leaves, whether others may be about to meet.
+
+    `waits_in` names further modules whose code may wait for a collective.
+    """
     if group not in _answering:
-        _answering[group] = _Answerer(group, is_awaited)
+        _answering[group] = _Answerer(group, is_awaited, waits_in)
         _answering[group].start()
 
 

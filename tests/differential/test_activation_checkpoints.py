@@ -35,6 +35,7 @@ LAYERS = {
     "noise": lambda layer, x: x * torch.rand_like(x),
     "scores": lambda layer, x: (x @ x.t() / WIDTH).softmax(-1) @ x,
     "no_grad": with_scale,
+    "batch norm": lambda layer, x: layer.norm(x),
 }
 
 
@@ -57,6 +58,8 @@ COMPILED = [None] * 5 + ["inside", "around"]
 
 def train(job, is_reference):
     layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in job["blocks"])
+    for layer in layers:
+        layer.norm = nn.BatchNorm1d(WIDTH, affine=False)
 
     def wrapped(layer, names, kind):
         def block(x):
@@ -80,7 +83,7 @@ def train(job, is_reference):
         if call != "no_grad":
             loss.backward()
         gradients = [None if x.grad is None else x.grad.clone() for x in (*inputs, *layers.parameters())]
-        seen.append((loss, gradients, torch.rand(())))
+        seen.append((loss, gradients, [each.clone() for each in layers.buffers()], torch.rand(())))
     return seen
 
 

@@ -176,3 +176,28 @@ def test_compiled_steps(job, comparison):
     is_copied = job["side"] == "copy" and job["backend"] != "aot_eager"
     result_bytes = max(rows for _, rows in job["calls"]) * 4 * torch.float32.itemsize
     comparison.check_compiled(job, compiled, eager, copied=is_copied * result_bytes)
+
+
+def under_autocast(calls, cache_enabled=True):
+    layer, seen = nn.Linear(64, 64), []
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache_enabled):
+        for call in calls:
+            if call == "step":
+                optimizer.step()
+            elif call == "load":
+                layer.load_state_dict({name: value * 0.5 for name, value in layer.state_dict().items()})
+            else:
+                seen.append(layer(torch.rand(64, 64)).float().square().mean())
+                seen[-1].backward()
+    return seen, layer.weight, layer.weight.grad
+
+
+def with_no_cached_casts(calls):
+    return [under_autocast(calls, cache_enabled=False)]
+
+
+@jobs(20)
+@given(calls=st.lists(st.sampled_from(["train", "train", "step", "load"]), min_size=1, max_size=5))
+def test_one_autocast_block_around_the_job(calls, comparison):
+    comparison.check(calls, under_autocast, with_no_cached_casts)

@@ -50,6 +50,7 @@ class Job:
     has_unused: bool
     checkpoints: bool
     keeps_graph: bool
+    starts_frozen: bool
     # A static graph makes the same backwards in each step.
     ranks_with_second_loss: tuple[int, ...]
     steps: tuple[Step, ...]
@@ -61,6 +62,7 @@ class Model(nn.Module):
         self.job = job
         self.first, self.middle, self.head = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
         self.unused = nn.Linear(2, 2) if job.has_unused else None
+        self.middle.requires_grad_(not job.starts_frozen)
 
     def forward(self, x):
         features = hidden = self.first(x).tanh()
@@ -112,6 +114,10 @@ def train(job, module, call, ranks, no_sync):
                 microbatch(job, call, module, rank, 7, "", scale)
         if step.before == "reload":
             module.load_state_dict(copy.deepcopy(module.state_dict()))
+        elif step.before == "unfreeze":
+            module.requires_grad_(True)
+        elif step.before == "move":
+            module.double().float()
         elif step.before == "write":
             module.head.weight.detach().mul_(0.5)
         optimizer.zero_grad()
@@ -169,7 +175,9 @@ def ddp_jobs(draw):
         looks = [""]
     steps = st.builds(
         Step,
-        st.sampled_from(["", "evaluate", "evaluate on one rank", "warm up", "reload", "write"]),
+        st.sampled_from(
+            ["", "evaluate", "evaluate on one rank", "warm up", "reload", "write", "unfreeze", "move"]
+        ),
         st.sampled_from(counts),
         st.sampled_from(looks),
         st.sampled_from(["step", "step", "clip", "by hand"]),
@@ -181,6 +189,7 @@ def ddp_jobs(draw):
         has_unused=(is_static or finds_unused) and draw(st.booleans()),
         checkpoints=checkpoints,
         keeps_graph=keeps_graph,
+        starts_frozen=draw(st.sampled_from([False, False, True])),
         ranks_with_second_loss=draw(st.sampled_from([(), (), (0, 1), (0,)])) if may_add_loss else (),
         steps=tuple(draw(st.lists(steps, min_size=2, max_size=3))),
     )

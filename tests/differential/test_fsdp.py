@@ -265,3 +265,29 @@ def comparison():
 def test_jobs(comparison, job):
     samples_after_write = ("sample_on_one_rank", "foreach") in job.calls
     comparison.check(job, run, reference, causes=["fsdp_stale_weights: the shards"] * samples_after_write)
+
+
+def tied(job, shards=True):
+    groups, ties_again, trains = job
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+    model[2].weight = model[0].weight.requires_grad_(trains)
+    for module in [*([model[place] for place in group] for group in groups), model] if shards else ():
+        fully_shard(module, mesh=mesh_of((WORLD,)), reshard_after_forward=False)
+    if ties_again:
+        model[2].weight = model[0].weight
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for _ in range(2):
+        losses.append(model(torch.ones(WIDTH)).square().sum() / 4)
+        losses[-1].backward()
+        optimizer.step()
+    return losses, model(torch.eye(WIDTH))
+
+
+def tied_in_one_process(job):
+    return [tied(job, shards=False)] * WORLD
+
+
+@jobs(8)
+@given(job=st.tuples(st.sampled_from([[], [[1]], [[0]], [[0], [2]]]), st.booleans(), st.booleans()))
+def test_tied_weights(comparison, job):
+    comparison.check(job, tied, tied_in_one_process, causes=["shared"])

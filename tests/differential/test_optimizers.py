@@ -258,7 +258,11 @@ def schedule_jobs(draw):
     phases = draw(st.lists(st.sampled_from(list(PHASES)), min_size=1, max_size=3))
     count = len(phases) - 1
     milestones = sorted(draw(st.lists(st.integers(0, 7), min_size=count, max_size=count, unique=True)))
-    by = draw(st.sampled_from(["state", "last_epoch", "every last_epoch", "last_epoch and state"]))
+    by = draw(
+        st.sampled_from(
+            ["state", "last_epoch", "every last_epoch", "last_epoch and state", "scheduler's state"]
+        )
+    )
     return Schedule(phases, milestones, draw(st.booleans()), draw(st.integers(1, STEPS)), by)
 
 
@@ -289,7 +293,8 @@ def resumed_rates(job):
     optimizer.load_state_dict(optimizer_state)
     new = sequence(job, optimizer, job.resumes_at - 1 if "last_epoch" in job.resumes_by else -1)
     if "state" in job.resumes_by:
-        optimizer.load_state_dict(optimizer_state)
+        if job.resumes_by != "scheduler's state":
+            optimizer.load_state_dict(optimizer_state)
         new.load_state_dict(scheduler_state)
     return seen + rates(new, STEPS - job.resumes_at)
 
