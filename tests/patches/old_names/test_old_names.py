@@ -153,7 +153,7 @@ def test_the_schedulers_old_methods(patched, capsys):
 
 
 def test_the_docs_list_each_restored_name():
-    page = (Path(__file__).parents[3] / "docs/old-code.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/patches.md").read_text()
     words = set(re.findall(r"\w+", page))
     for patch in [*NAMES, "removed_arguments", "onnx_fallback", "varlen_is_causal"]:
         names = [
