@@ -22,7 +22,7 @@ from compat._engine.errors import PatchError
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    table = registry.status(arguments.torch)
+    table = registry.status(arguments.torch, arguments.written_for)
     if arguments.json:
         print(json.dumps(table.as_dict(), indent=2, default=str))
     else:
@@ -67,8 +67,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
         results = {
             f.patch.name: {
                 "verdict": f.verdict,
-                "stock": asdict(f.stock),
-                "patched": f.patched and asdict(f.patched),
+                "stock": f.stock._asdict(),
+                "patched": f.patched and f.patched._asdict(),
                 "workaround": f.patch.workaround,
             }
             for f in findings
@@ -82,11 +82,13 @@ def _check(arguments: argparse.Namespace) -> int:
 
     gc.disable()  # syntax trees hold no cycles, yet would set off the collector again and again
     try:
-        found = check(arguments.paths, arguments.torch)
+        found = check(arguments.paths, arguments.torch, arguments.written_for)
     finally:
         gc.enable()
-    print(json.dumps(found.as_dict(), indent=2) if arguments.json else found)
-    return int(any(arguments.strict or not finding.is_mended for finding in found.findings))
+    print(json.dumps(found.as_dict(), indent=2) if arguments.json else found.text(arguments.all))
+    if arguments.strict:
+        return int(bool(found.findings or found.changes))
+    return int(not all(finding.is_mended for finding in found.findings))
 
 
 def _fit(arguments: argparse.Namespace) -> int:
@@ -125,7 +127,7 @@ def _prepare_run(arguments: argparse.Namespace, for_script: list[str]) -> Callab
         options.setdefault(name, {})[option] = value
     for name, values in options.items():
         registry.apply(name, **values)
-    registry.apply_all(strict=arguments.strict)
+    registry.apply_all(strict=arguments.strict, written_for=arguments.written_for)
     rest[:0] = for_script
     return functools.partial(launch.run, target, rest, as_module=arguments.module, imports=arguments.imports)
 
@@ -152,13 +154,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     reporting = argparse.ArgumentParser(add_help=False, parents=[shared])
     reporting.add_argument("--json", action="store_true", help="print JSON")
+    upgrading = argparse.ArgumentParser(add_help=False)
+    upgrading.add_argument(
+        "--written-for", metavar="RELEASE", help="the torch whose behaviour the code expects, such as 2.6"
+    )
 
     parser = argparse.ArgumentParser(
         prog="torch-compat", description="Versioned patches for torch.", allow_abbrev=False
     )
     commands = parser.add_subparsers(required=True)
     status = commands.add_parser(
-        "status", parents=[reporting], help="show which patches are selected (default)"
+        "status", parents=[reporting, upgrading], help="show which patches are selected (default)"
     )
     status.add_argument("--torch", metavar="VERSION", help="for a release other than the installed one")
     status.add_argument("--all", action="store_true", help="a line for each patch, with its symptom")
@@ -169,11 +175,12 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--verbose", action="store_true", help="each probe's results, as for a NAME")
     doctor.set_defaults(command=_doctor)
     check = commands.add_parser(
-        "check", parents=[reporting], help="tell on which releases some source breaks"
+        "check", parents=[reporting, upgrading], help="tell on which releases some source breaks"
     )
     check.add_argument("paths", nargs="+", metavar="PATH", help="a Python file, a notebook or a folder")
     check.add_argument("--torch", default="", metavar="RANGE", help="only these releases, such as '>=2.9'")
     check.add_argument("--strict", action="store_true", help="exit with 1 also for what a patch mends")
+    check.add_argument("--all", action="store_true", help="list every call whose behaviour changed")
     check.set_defaults(command=_check)
     fit = commands.add_parser(
         "fit", parents=[reporting], help="project a Hugging Face model's training memory"
@@ -195,7 +202,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     fit.set_defaults(command=_fit)
     run = commands.add_parser(
-        "run", parents=[shared], allow_abbrev=False, help="apply the patches and run a script"
+        "run", parents=[shared, upgrading], allow_abbrev=False, help="apply the patches and run a script"
     )
     run.add_argument(
         "--set",

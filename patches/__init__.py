@@ -8,7 +8,7 @@ import pkgutil
 
 from compat._engine.registry import register
 
-AREAS = ("checkpointing", "compiler", "data_parallel", "dtensor", "old_names", "optimizers")
+AREAS = ("checkpointing", "compiler", "data_parallel", "dtensor", "old_behaviour", "old_names", "optimizers")
 
 
 def register_all() -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from compat._check import guards, sources
+from compat._check.behaviour import Changes, written_for_in_project
 from compat._check.index import Index
 from compat._check.judge import Judge
 from compat._check.reading import read_facts
@@ -12,10 +13,14 @@ from compat._check.uses import FileFacts, Use
 from compat._engine import versions
 
 
-def check(paths: list[str], specifier: str = "") -> Report:
+def check(paths: list[str], specifier: str = "", written_for: str | None = None) -> Report:
     files, index = sources.find_files(paths), Index.load()
     releases = _select(index.releases, specifier)
-    judge, project = Judge(index, releases), _Project()
+    written_for = (
+        written_for_in_project(paths) if written_for is None else versions.parse_written_for(written_for)
+    )
+    changes = Changes(written_for, releases)
+    judge, project = Judge(index, releases), _Project(changes.methods)
     unreadable = {str(file): errors for file in files if (errors := project.read(file))}
     if len(unreadable) == len(files) and not any(map(project.uses_in, files)):
         raise ValueError("; ".join(f"cannot read {path}: {errors[0]}" for path, errors in unreadable.items()))
@@ -42,7 +47,11 @@ def check(paths: list[str], specifier: str = "") -> Report:
                     if fault.name not in added and not _is_assigned_before(use, fault.name, facts)
                 ]
     findings.sort(key=lambda finding: (finding.path, finding.place))
-    return Report(releases, len(files), findings, counts, unreadable)
+    changed = [each for file in files for each in changes.found_in(str(file), project.facts[file.resolve()])]
+    changed.sort(
+        key=lambda each: (versions.minor_of(each.releases[0]), each.patch.name, each.path, each.place)
+    )
+    return Report(releases, len(files), findings, counts, unreadable, written_for, changed)
 
 
 def _select(releases: list[str], specifier: str) -> list[str]:
@@ -64,7 +73,8 @@ def _is_assigned_before(use: Use, name: str, facts: FileFacts) -> bool:
 
 
 class _Project:
-    def __init__(self) -> None:
+    def __init__(self, methods: set[str]) -> None:
+        self._methods = methods
         self.facts: dict[Path, FileFacts] = {}
         self._searched: set[Path] = set()
 
@@ -72,7 +82,7 @@ class _Project:
         """Returns why the file, or some of its cells, cannot be read."""
         cells, errors = sources.read_cells(file)
         try:
-            self.facts[file.resolve()] = read_facts(cells)
+            self.facts[file.resolve()] = read_facts(cells, self._methods)
         except RecursionError:
             self.facts[file.resolve()], errors = FileFacts(), ["its expressions are nested too deeply"]
         return errors

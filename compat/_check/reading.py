@@ -1,7 +1,8 @@
 """Turn a file's syntax trees into what it demands of torch."""
 
 import ast
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
 
 from compat._check.guards import last_name
 from compat._check.scopes import Scope, Unresolved, split_chain
@@ -13,9 +14,9 @@ from compat._check.walk import Function, Sighting, Walker, is_torch
 Found = Iterator[tuple[Demand | None, ast.expr | ast.alias | ast.stmt]]
 
 
-def read_facts(cells: list[Cell]) -> FileFacts:
+def read_facts(cells: list[Cell], methods: Collection[str] = ()) -> FileFacts:
     facts = FileFacts()
-    if not any("torch" in cell.text for cell in cells):
+    if not any("torch" in cell.text or any(f".{name}(" in cell.text for name in methods) for cell in cells):
         return facts
     walker = Walker(facts)
     for cell in cells:
@@ -23,7 +24,7 @@ def read_facts(cells: list[Cell]) -> FileFacts:
     silenced = {cell.number: cell.silenced_lines() for cell in cells}
     lines = {cell.number: cell.text.split("\n") for cell in cells}
     for sighting in walker.sightings:
-        for demand, node in _demands(sighting):
+        for demand, node in (*_demands(sighting), *_method_call(sighting, walker, methods)):
             if demand is None:
                 facts.unresolved += 1
                 continue
@@ -31,7 +32,7 @@ def read_facts(cells: list[Cell]) -> FileFacts:
             column = len(lines[sighting.cell][node.lineno - 1].encode()[: node.col_offset].decode()) + 1
             place = Place(sighting.cell, node.lineno, column)
             comment_lines = {node.lineno, sighting.node.lineno, sighting.node.end_lineno}
-            facts.uses.append(
+            (facts.uses if demand.reference.module else facts.methods).append(
                 Use(place, demand, sighting.guard, bool(comment_lines & silenced[sighting.cell]))
             )
             if demand.assigns:
@@ -56,6 +57,20 @@ def _demands(sighting: Sighting) -> Found:
         yield from _chain(node.func, scope, call=_arguments(node))
         yield from _call_through_super(node, scope)
         yield from _name_in_a_string(node, scope)
+
+
+def _method_call(sighting: Sighting, walker: Walker, methods: Collection[str]) -> Found:
+    call = sighting.node
+    if not (
+        isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr in methods
+    ):
+        return
+    # As `torch.fmax` and `numpy.fmax` are.
+    is_function = isinstance(call.func.value, ast.Name) and walker.is_imported(call.func)
+    if not is_function:
+        end = copy.copy(call.func)  # a chain of calls may span lines, so it points at the method's name
+        end.lineno, end.col_offset = end.end_lineno or 1, (end.end_col_offset or 0) - len(end.attr)
+        yield Demand(Reference("", (end.attr,)), call=_arguments(call)), end
 
 
 def _chain(

@@ -2,9 +2,11 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from compat._check.behaviour import ChangedCall
 from compat._check.judge import Fault, Remedy
 from compat._check.uses import Place
 from compat._engine import versions
@@ -17,6 +19,7 @@ _ADVICE = {
     Remedy.NEVER: "no known release takes it",
 }
 _COUNTS = ("checked", "guarded", "unresolved", "silenced")
+_CALLS_OF_A_CHANGE = 20
 
 
 def _minor(release: str) -> str:
@@ -35,6 +38,31 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def _where(path: str, place: Place) -> str:
+    cell = f"cell {place.cell}: " if place.cell else ""
+    return f"{path}:{place.line}:{place.column}: {cell}"
+
+
+def _place_as_dict(path: str, place: Place) -> dict[str, Any]:
+    return {"path": path, "cell": place.cell or None, "line": place.line, "column": place.column}
+
+
+def _changed_in(call: ChangedCall) -> str:
+    assert call.patch.change
+    return call.patch.change.release
+
+
+def _lines_of_one_change(calls: list[ChangedCall], limit: int | None) -> list[str]:
+    patch, release = calls[0].patch, _changed_in(calls[0])
+    lines = [f"From {release}: {patch.summary} ({_count(len(calls), 'call')})"]
+    for call in calls[:limit]:
+        where = _where(call.path, call.place)
+        lines.append(f"{where}{call.name} changed in {release}; the patch {patch.name} keeps it")
+    if rest := len(calls) - len(calls[:limit]):
+        lines.append(f"... and {rest} more, which --all lists")
+    return lines
+
+
 @dataclass(frozen=True)
 class Finding:
     path: str
@@ -51,19 +79,15 @@ class Finding:
         return _minor(self.fault.detail) if self.fault.remedy is Remedy.NEWER else self.fault.detail
 
     def __str__(self) -> str:
-        place, fault = self.place, self.fault
-        cell = f"cell {place.cell}: " if place.cell else ""
+        fault = self.fault
         return (
-            f"{self.path}:{place.line}:{place.column}: {cell}{fault.name} {fault.problem} "
+            f"{_where(self.path, self.place)}{fault.name} {fault.problem} "
             f"on {_spans(self.releases)}; {_ADVICE[fault.remedy].format(self._detail)}"
         )
 
     def as_dict(self) -> dict[str, Any]:
         return {
-            "path": self.path,
-            "cell": self.place.cell or None,
-            "line": self.place.line,
-            "column": self.place.column,
+            **_place_as_dict(self.path, self.place),
             "name": self.fault.name,
             "problem": self.fault.problem,
             "releases": list(map(_minor, self.releases)),
@@ -80,28 +104,54 @@ class Report:
     # Of the uses of torch, by what became of them.
     counts: Counter[str]
     unreadable: dict[str, list[str]]
+    written_for: str | None
+    changes: list[ChangedCall]
 
     def working(self, *, patched: bool) -> list[str]:
-        left = [finding for finding in self.findings if not (patched and finding.is_mended)]
+        """None is known to work if a file could not be read."""
+        left: Sequence[Finding | ChangedCall] = (
+            [each for each in self.findings if not each.is_mended]
+            if patched
+            else [*self.findings, *self.changes]
+        )
         broken = {release for finding in left for release in finding.releases}
-        return [release for release in self.releases if release not in broken]
+        return [release for release in self.releases if release not in broken and not self.unreadable]
 
-    def __str__(self) -> str:
+    def text(self, lists_all: bool = False) -> str:
         lines = [str(finding) for finding in self.findings]
+        for _, calls in itertools.groupby(self.changes, key=lambda call: call.patch.name):
+            lines += _lines_of_one_change(list(calls), None if lists_all else _CALLS_OF_A_CHANGE)
         lines += [
             f"{path}: not checked: {error}" for path, errors in self.unreadable.items() for error in errors
         ]
-        unread = f" {_count(len(self.unreadable), 'file')} could not be read in full." * bool(self.unreadable)
         mended = sum(finding.is_mended for finding in self.findings)
         lines += [
             f"Checked {_count(self.counts['checked'], 'use')} of torch in {_count(self.files, 'file')} "
             f"against {_spans(self.releases)}: {_count(len(self.findings), 'finding')}, "
             f"{mended} mended by a patch.",
-            f"Passed over: {', '.join(f'{self.counts[kind]} {kind}' for kind in _COUNTS[1:])}.{unread}",
-            f"Works as is on: {_spans(self.working(patched=False))}",
-            f"Works with apply_all() on: {_spans(self.working(patched=True))}",
+            f"Passed over: {', '.join(f'{self.counts[kind]} {kind}' for kind in _COUNTS[1:])}.",
+            self._behaviour(),
         ]
-        return "\n".join(lines)
+        return "\n".join(lines + self._conclusion())
+
+    __str__ = text
+
+    def _behaviour(self) -> str:
+        if self.written_for is None:
+            return "Behaviour was not checked: --written-for RELEASE finds calls that changed since."
+        return (
+            f"Behaviour since {self.written_for}: {_count(len(self.changes), 'finding')}. "
+            "For changes that no patch keeps, see docs/behaviour-changes.md."
+        )
+
+    def _conclusion(self) -> list[str]:
+        if self.unreadable:
+            return [f"No verdict: {_count(len(self.unreadable), 'file')} could not be read in full."]
+        argument = f'written_for="{self.written_for}"' if self.written_for else ""
+        return [
+            f"Works as is on: {_spans(self.working(patched=False))}",
+            f"Works with apply_all({argument}) on: {_spans(self.working(patched=True))}",
+        ]
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -112,4 +162,14 @@ class Report:
             "uses": {kind: self.counts[kind] for kind in _COUNTS},
             "findings": [finding.as_dict() for finding in self.findings],
             "unreadable": self.unreadable,
+            "written_for": self.written_for,
+            "changes": [
+                {
+                    **_place_as_dict(call.path, call.place),
+                    "name": call.name,
+                    "changed_in": _changed_in(call),
+                    "patch": call.patch.name,
+                }
+                for call in self.changes
+            ],
         }

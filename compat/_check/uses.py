@@ -74,6 +74,8 @@ class Use:
 @dataclass
 class FileFacts:
     uses: list[Use] = field(default_factory=list)
+    # Calls of methods of any value, for those names that only tensors have. They demand nothing.
+    methods: list[Use] = field(default_factory=list)
     # Uses of a name that may be torch's, or may be something else.
     unresolved: int = 0
     # What each flag or helper depends on, and those that other files can import.

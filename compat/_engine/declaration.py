@@ -5,7 +5,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from compat._engine.versions import torch_matches
 
@@ -89,6 +89,44 @@ class Splice(Edit):
 
 
 @dataclass(frozen=True)
+class OldDefault(Edit):
+    """Give a parameter the default that it once had. Torch's own calls keep today's."""
+
+    parameter: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class AutogradKernel(Edit):
+    """Send an operator, such as `torch:aten.clamp.Tensor`, to `wrapper(original, ...)` in autograd.
+
+    That reaches every spelling of it, the operators that are made of it, and the graphs that are compiled.
+    """
+
+    wrapper: Callable[..., Any]
+
+
+class Call(NamedTuple):
+    """Source that `check` reports for a change of behaviour."""
+
+    # Full names, with `*` for any text. One that starts with a dot is a method of any value.
+    names: tuple[str, ...]
+    # A call is passed over if it gives this argument, by name or at `position`.
+    unless: str = ""
+    position: int | None = None
+    # It is reported only if it gives this argument, or if its file imports one of these packages.
+    only_with: str = ""
+    beside: tuple[str, ...] = ()
+
+
+class Change(NamedTuple):
+    """What makes a patch one for `written_for`: `release` changed on purpose what these calls do."""
+
+    release: str
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True)
 class Probe:
     """`run()` returns `want` once the fault is mended. With `ranks`, it runs in a gloo group of that size."""
 
@@ -122,6 +160,8 @@ class Patch:
     on_revert: Callable[..., object] | None = None
     # Returns text for a graph's compile-cache key: whatever else decides what the patch does to it.
     cache_key: Callable[..., str] | None = None
+    # With this, `apply_all` selects the patch only for code that was written for an earlier release.
+    change: Change | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name) or self.name == "all":
@@ -130,7 +170,7 @@ class Patch:
         if not isinstance(self.probe, Probe):
             raise TypeError(f"the probe of {self.name} must be a compat.Probe, not {self.probe!r}")
         if not isinstance(self.edits, tuple | list) or not all(
-            isinstance(edit, Wrap | Provide | Splice | Alias) for edit in self.edits
+            isinstance(edit, Edit) and type(edit) is not Edit for edit in self.edits
         ):
             raise TypeError(f"the edits of {self.name} must be a tuple of Wrap, Provide and Splice")
         if not self.edits and not self.workaround:

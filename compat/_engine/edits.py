@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from compat._engine.alias import Aliased
-from compat._engine.declaration import Alias, Edit, Provide, Splice, Wrap
+from compat._engine.declaration import Alias, AutogradKernel, Edit, OldDefault, Provide, Splice, Wrap
 from compat._engine.errors import Mismatch, PatchError
 from compat._engine.rebind import Provided, Wrapped
 from compat._engine.splice import Spliced
@@ -26,8 +26,16 @@ def with_options(function: Callable[..., Any], options: Any) -> Callable[..., An
 def make_edit(edit: Edit, options: Any = None) -> MadeEdit:
     if isinstance(edit, Alias):
         return Aliased(edit)
+    if isinstance(edit, AutogradKernel):
+        from compat._engine.autograd_kernel import Registered
+
+        return Registered(edit.target.partition(":")[2], with_options(edit.wrapper, options))
     target, _, nested = edit.target.partition(".<locals>.")
     slot = Slot.of(target)
+    if isinstance(edit, OldDefault):
+        from compat._engine.old_default import Defaulted
+
+        return Defaulted(slot, edit.parameter, edit.value)
     if isinstance(edit, Provide):
         return Provided(slot, with_options(edit.build, options))
     if isinstance(edit, Splice):

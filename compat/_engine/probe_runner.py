@@ -13,7 +13,6 @@ import tempfile
 import time
 import traceback
 import warnings
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ def _run_rank(job: Job, rank: int, folder: str) -> Outcome:
     probe = job.patch.probe
     try:
         for patch in job.apply:
-            registry.register(patch)
+            registry.patches[patch.name] = patch  # a copy, which need not equal the one that was imported
             registry.apply(patch.name, strict=True)
         if probe.ranks:
             _join_group(probe.ranks, rank, folder)
@@ -128,7 +127,7 @@ def main() -> None:
     jobs: list[Job] = pickle.load(sys.stdin.buffer)
     context = _fastest_safe_context()
     for job in jobs:
-        print(json.dumps(asdict(_run_job(job, context))), file=results, flush=True)
+        print(json.dumps(_run_job(job, context)._asdict()), file=results, flush=True)
 
 
 if __name__ == "__main__":

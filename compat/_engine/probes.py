@@ -7,8 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from compat._engine import registry, report, versions
 from compat._engine.declaration import Patch
@@ -17,21 +16,18 @@ from compat._engine.errors import PatchError
 Verdict = Literal["holds", "broken", "needless", "unpatched", "out of range", "missed", "cannot run"]
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     patch: Patch
     apply: tuple[Patch, ...]
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     result: Literal["right", "wrong", "cannot run"]
     detail: str
     traceback: str = ""
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     patch: Patch
     stock: Outcome
     patched: Outcome | None

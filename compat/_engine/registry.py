@@ -24,6 +24,7 @@ _skipped_by_caller: set[str] = set()
 _watched: set[str] = set()
 _loaded: set[str] = set()
 _warned: set[str] = set()
+_written_for: str | None = None
 # Import hooks take this lock while they hold a module's, so nothing may wait for an import under it.
 _lock = threading.RLock()
 
@@ -44,15 +45,24 @@ def lookup(name: str) -> Patch:
     return patches[name]
 
 
-def apply_all(skip: Iterable[str] = (), strict: bool = False) -> Report:
+def apply_all(skip: Iterable[str] = (), strict: bool = False, written_for: str | None = None) -> Report:
     """Apply every patch whose range holds this torch, apart from `skip`. What is on stays as it is.
 
     A patch waits for its torch modules to be imported. `strict` imports them now, and raises `PatchError`
-    if a selected patch is then not in force.
+    if a selected patch is then not in force. `written_for` also keeps the behaviour of that release, wherever
+    a later one changed it on purpose.
     """
+    global _written_for
     skipped = {lookup(name).name for name in ([skip] if isinstance(skip, str) else skip)}
+    release = None if written_for is None else versions.parse_written_for(written_for)
+    with _lock:
+        if release and _written_for not in (None, release):
+            raise ValueError(f"written_for is {release} here, but an earlier call gave {_written_for}")
+        _written_for = release or _written_for
     wanted = [
-        (patch, parse_options(patch, {})) for patch in list(patches.values()) if patch.name not in skipped
+        (patch, parse_options(patch, {}))
+        for patch in list(patches.values())
+        if patch.name not in skipped and is_for(patch, release)
     ]
     _switch_on(wanted, replace=False, strict=strict)
     with _lock:
@@ -81,7 +91,9 @@ def revert(name: str) -> None:
 
 
 def revert_all() -> None:
+    global _written_for
     with _lock:
+        _written_for = None
         for name in reversed(patches):
             revert(name)
         outcomes.forget()
@@ -104,22 +116,36 @@ def applied(name: str, /, *, strict: bool = False, **options: Any) -> Iterator[P
             _skipped_by_caller.add(name)
 
 
-def status(torch_version: str | None = None) -> Report:
-    """The state of each patch, or what would be selected on another torch release."""
+def status(torch_version: str | None = None, written_for: str | None = None) -> Report:
+    """The state of each patch, or what would be selected on another torch release, or with `written_for`."""
+    release = _written_for if written_for is None else versions.parse_written_for(written_for)
     version = versions.installed_torch() if torch_version is None else torch_version
     entries = []
     with _lock:
         for name, patch in patches.items():
             activation = _active.get(name) if torch_version is None else None
             state, reason = activation.state() if activation else _state_when_off(patch, version)
+            if not activation and patch.change and is_in_range(patch, version) and not is_for(patch, release):
+                state, reason = (
+                    State.SKIPPED,
+                    f"only with written_for before {patch.change.release}: {patch.summary}",
+                )
             options = activation.option_values() if activation else {}
             mattered = outcomes.what_mattered(name) if torch_version is None else ""
             entries.append(
                 PatchStatus(
-                    name, state, reason, patch.summary, patch.range, patch.upstream, options, mattered
+                    name,
+                    state,
+                    reason,
+                    patch.summary,
+                    patch.range,
+                    patch.upstream,
+                    options,
+                    mattered,
+                    patch.change.release if patch.change else "",
                 )
             )
-    return Report(version, entries)
+    return Report(version, entries, release)
 
 
 def activations() -> list[Activation]:
@@ -129,6 +155,15 @@ def activations() -> list[Activation]:
 
 def is_in_range(patch: Patch, version: str) -> bool:
     return versions.is_in_range(patch.range, version)
+
+
+def is_for(patch: Patch, written_for: str | None) -> bool:
+    """A fix is for all code. An old behaviour is for code that was written before it changed."""
+    if patch.change is None:
+        return True
+    return written_for is not None and versions.minor_of(written_for) < versions.minor_of(
+        patch.change.release
+    )
 
 
 def _state_when_off(patch: Patch, version: str) -> tuple[State, str]:

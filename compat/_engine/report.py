@@ -34,6 +34,8 @@ class PatchStatus:
     options: dict[str, Any]
     # What the patch first changed in this process, where it can tell.
     mattered: str = ""
+    # For a patch that keeps an old behaviour, the release that changed it.
+    changed_in: str = ""
 
 
 def environment(torch_version: str) -> dict[str, Any]:
@@ -67,8 +69,10 @@ def listing(label: str, names: list[str]) -> str:
 class Report(Mapping[str, PatchStatus]):
     """A snapshot of every patch, by name. It prints as a summary of what concerns this torch."""
 
-    def __init__(self, torch_version: str, entries: Iterable[PatchStatus]) -> None:
-        self.torch_version = torch_version
+    def __init__(
+        self, torch_version: str, entries: Iterable[PatchStatus], written_for: str | None = None
+    ) -> None:
+        self.torch_version, self.written_for = torch_version, written_for
         self._entries = {entry.name: entry for entry in entries}
 
     def __getitem__(self, name: str) -> PatchStatus:
@@ -83,7 +87,7 @@ class Report(Mapping[str, PatchStatus]):
     def as_dict(self) -> dict[str, Any]:
         """What `status --json` prints."""
         patches = {name: {**asdict(entry), "state": str(entry.state)} for name, entry in self.items()}
-        return {**environment(self.torch_version), "patches": patches}
+        return {**environment(self.torch_version), "written_for": self.written_for, "patches": patches}
 
     def table(self) -> str:
         """One line for each patch."""
@@ -103,6 +107,8 @@ class Report(Mapping[str, PatchStatus]):
                 for_other_releases += 1
             elif entry.state in (State.FAILED, State.DISPLACED):
                 troubles.append(fold(f"{entry.name} {entry.state}: {entry.reason}"))
+            elif entry.state is State.SKIPPED and entry.changed_in:
+                names.setdefault("torch's new behaviour, which written_for can undo", []).append(entry.name)
             elif entry.state is State.SKIPPED:
                 troubles.append(fold(f"{entry.name} has no safe patch: {entry.summary}"))
             else:

@@ -21,6 +21,10 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _serial = itertools.count(1)
 
 
+def is_spliced(code: CodeType) -> bool:
+    return "<compat " in code.co_filename
+
+
 def _lines_from(code: CodeType) -> list[str]:
     try:
         lines, start = inspect.findsource(code)

@@ -104,3 +104,14 @@ def caveat(version: str) -> str:
 
 def is_in_range(specifier: str, version: str) -> bool:
     return is_supported(version) and torch_matches(specifier, version)
+
+
+def parse_written_for(release: object) -> str:
+    """Its minor release, such as `2.6`."""
+    if not isinstance(release, str):  # as a number, 2.10 would be 2.1
+        raise ValueError(f'written_for takes a release as a string, such as "2.6", not {release!r}')
+    if not is_supported(release):
+        raise ValueError(
+            f"written_for is {release}, but the oldest supported release is {TESTED_RELEASES[0]}"
+        )
+    return "{}.{}".format(*minor_of(release))

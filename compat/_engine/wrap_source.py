@@ -32,11 +32,14 @@ class WrappedSource(Spliced):
         positional, keyword = _parameters(tree)
         check_parameters(self.wrapper, positional, keyword)
         body = copy.copy(tree)
-        body.args = copy.deepcopy(tree.args)
+        # It is given every argument, so it needs no defaults, and each call would evaluate annotations.
+        vararg, kwarg = (each and ast.arg(each.arg) for each in (tree.args.vararg, tree.args.kwarg))
+        only = len(tree.args.posonlyargs)
+        bare = [[ast.arg(name) for name in names] for names in (positional, keyword)]
+        body.args = ast.arguments(
+            bare[0][:only], bare[0][only:], vararg, bare[1], [None] * len(keyword), kwarg, []
+        )
         body.name, body.decorator_list, body.returns = f"{hook_name}_body", [], None
-        for node in ast.walk(body.args):
-            if isinstance(node, ast.arg):
-                node.annotation = None  # or each call would evaluate it
         passed = [body.name, *positional]
         passed += [f"*{tree.args.vararg.arg}"] if tree.args.vararg else []
         passed += [f"{name}={name}" for name in keyword]

@@ -40,6 +40,7 @@ def test_the_report(write, check):
         "a.py:3:1: torch.optim.Muon is missing on 2.6-2.8; it needs torch 2.9",
         "Checked 3 uses of torch in 1 file against 2.6-2.16: 2 findings, 1 mended by a patch.",
         "Passed over: 1 guarded, 1 unresolved, 1 silenced.",
+        "Behaviour was not checked: --written-for RELEASE finds calls that changed since.",
         "Works as is on: 2.9-2.15",
         "Works with apply_all() on: 2.9-2.16",
     ]
@@ -51,6 +52,8 @@ def test_json(write, check):
         "works_as_is": ["2.15"],
         "works_patched": ["2.15", "2.16"],
         "files": 1,
+        "written_for": None,
+        "changes": [],
         "uses": {"checked": 2, "guarded": 0, "unresolved": 0, "silenced": 0},
         "findings": [
             {

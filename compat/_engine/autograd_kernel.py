@@ -1,0 +1,32 @@
+"""The edit that stands in front of an operator's autograd kernel."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Each of these keys goes before torch's one for all devices, which so stays as it is.
+_BACKENDS = ("CPU", "CUDA", "HPU", "MPS", "Meta", "NestedTensor", "PrivateUse1", "XLA", "XPU")
+
+
+def _kernel(wrapper: Callable[..., Any], stock: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(functools.partial(stock.call_boxed, keys), *args, **kwargs)
+
+
+class Registered:
+    def __init__(self, name: str, wrapper: Callable[..., Any]) -> None:
+        self._op = operator.attrgetter(name)(torch.ops)
+        self._library = torch.library.Library(self._op.namespace, "IMPL")
+        for key in (f"Autograd{backend}" for backend in _BACKENDS):
+            stock = torch.library.get_kernel(self._op, key)
+            self._library.impl(self._op, functools.partial(_kernel, wrapper, stock), key, with_keyset=True)
+        self._op._dispatch_cache.clear()  # where tracing remembers which key serves
+
+    def in_force(self) -> bool:
+        return True
+
+    def undo(self) -> None:
+        self._library._destroy()
+        self._op._dispatch_cache.clear()

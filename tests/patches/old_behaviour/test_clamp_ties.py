@@ -1,0 +1,96 @@
+"""Every spelling at ties. Up to 2.13 these tests hold stock torch to the same values."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import compat
+
+X, LOW, HIGH = [-1.0, 0.0, 0.5, 1.0, 2.0], [0.0] * 5, [1.0] * 5
+INSIDE, ABOVE, BELOW = [0, 1, 1, 1, 0], [0, 1, 1, 1, 1], [1, 1, 1, 1, 0]
+# By spelling: the call, and the gradient of its input.
+CALLS = {
+    "function": (lambda x, low, high: torch.clamp(x, 0, 1), INSIDE),
+    "keywords": (lambda x, low, high: x.clip(max=1), BELOW),
+    "tensors": (lambda x, low, high: x.clamp(low, high), INSIDE),
+    "crossed": (lambda x, low, high: x.clamp(high, low), [0] * 5),
+    "in place": (lambda x, low, high: (x * 1).clamp_(0, 1), INSIDE),
+    "in place with tensors": (lambda x, low, high: (x * 1).clamp_(low, high), INSIDE),
+    "min": (lambda x, low, high: x.clamp_min(0), ABOVE),
+    "max in place": (lambda x, low, high: (x * 1).clamp_max_(high), BELOW),
+    "operator": (lambda x, low, high: torch.ops.aten.clamp_min.Tensor(x, low), ABOVE),
+    "fmax": (lambda x, low, high: torch.fmax(x, low), ABOVE),
+    "fmin": (lambda x, low, high: x.fmin(high), BELOW),
+    "foreach": (lambda x, low, high: torch._foreach_clamp_min([x], 0)[0], ABOVE),
+    "foreach lists": (lambda x, low, high: torch._foreach_clamp_max([x], [high])[0], BELOW),
+    "foreach in place": (
+        lambda x, low, high: (torch._foreach_clamp_max_(y := [x * 1], [1.0]), y[0])[1],
+        BELOW,
+    ),
+}
+
+
+@pytest.fixture
+def operands(device):
+    compat.apply_all(written_for="2.6")
+    return [torch.tensor(each, device=device, requires_grad=True) for each in (X, LOW, HIGH)]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_eager(name, operands):
+    call, want = CALLS[name]
+    result = call(*operands)
+    with torch.no_grad():
+        assert torch.equal(result, call(*operands))
+    gradients = torch.autograd.grad(result.sum(), operands, materialize_grads=True)
+    assert gradients[0].tolist() == want
+    if any(each.any() for each in gradients[1:]):
+        assert sum(gradients).tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "foreach" not in name])
+def test_forward_mode_and_transforms(name, operands):
+    (call, want), (x, *bounds) = CALLS[name], [each.detach() for each in operands]
+    with forward_ad.dual_level():
+        dual = call(forward_ad.make_dual(x, torch.ones_like(x)), *bounds)
+        # There, the forward mode of `fmax` disagrees with its own backward.
+        is_faulty = name == "fmax" and compat.torch_matches("<2.14")
+        assert is_faulty or forward_ad.unpack_dual(dual).tangent.tolist() == want
+    by_row = torch.vmap(torch.func.grad(lambda x: call(x, *bounds).sum()))
+    assert by_row(x.expand(2, 5)).tolist() == [want] * 2
+
+
+def every_spelling(x, low, high):
+    return sum(call(x, low, high) * 3**place for place, (call, _) in enumerate(CALLS.values())).sum()
+
+
+def test_compiled_and_cached(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    operands = [torch.tensor(each, device=device, requires_grad=True) for each in (X, LOW, HIGH)]
+    for written_for in (None, "2.6"):
+        compat.apply_all(written_for=written_for)
+        torch.compiler.reset()
+        got, want = (
+            torch.autograd.grad(call(*operands), operands)
+            for call in (torch.compile(every_spelling, fullgraph=True), every_spelling)
+        )
+        torch.testing.assert_close(got, want)
+    assert want[0].tolist() == [
+        sum(3**n * each[i] for n, (_, each) in enumerate(CALLS.values())) for i in range(5)
+    ]
+
+
+def test_other_calls_and_errors_are_as_before(operands):
+    x = operands[0]
+    assert torch.arange(3).clamp(1, 1).tolist() == [1] * 3
+    assert x.bfloat16().clamp(torch.tensor(0.0, dtype=torch.float64)).dtype == torch.bfloat16
+    assert (x * torch.nan).clamp(0, 1).isnan().all()
+    for bad in (x.clamp, lambda: x.clamp_(0), lambda: torch._foreach_clamp_min([x], [1, 2])):
+        with pytest.raises(RuntimeError):
+            bad()
+
+
+def test_revert(operands):
+    compat.revert_all()
+    operands[0].clamp(0, 1).sum().backward()
+    assert operands[0].grad.tolist() == ([0, 0, 1, 0, 0] if compat.torch_matches(">=2.14") else INSIDE)
