@@ -216,6 +216,20 @@ def old_packages(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON)
+def drift(session: nox.Session) -> None:
+    """Measure what each release changed, and what `written_for` keeps. Writes docs/behaviour-changes.md."""
+    oldest, *later = TORCH
+    with environment(session, f"torch=={TORCH[oldest]}", "expecttest", "numpy", "onnxscript", "setuptools"):
+        folder = session.create_tmp()
+        session.run("python", "tests/drift/record.py", folder)
+        for minor in later:
+            session.install(f"torch=={TORCH[minor]}")
+            session.run("python", "tests/drift/record.py", folder)
+            session.run("python", "tests/drift/record.py", folder, oldest)
+        session.run("python", "tests/drift/table.py", folder)
+
+
+@nox.session(python=PYTHON)
 @nox.parametrize("minor", list(TORCH), ids=list(TORCH))
 def index(session: nox.Session, minor: str) -> None:
     """Read one release's names and signatures into the index that `check` uses."""
@@ -225,6 +239,6 @@ def index(session: nox.Session, minor: str) -> None:
 
 @nox.session(name="support-table", python=PYTHON)
 def support_table(session: nox.Session) -> None:
-    """Write docs/support.md from the registry."""
+    """Write docs/support.md and docs/patches.md from the patches' declarations and docstrings."""
     with environment(session, f"torch=={TORCH[INTEGRATION]}"):
         session.run("python", "docs/support_table.py")
