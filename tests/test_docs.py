@@ -22,6 +22,11 @@ def test_the_support_table_is_current():
     assert support_table.PAGE.read_text() == support_table.render(), "run nox -s support-table"
 
 
+def test_the_patches_page_is_current():
+    page = support_table.PATCHES_PAGE.read_text()
+    assert page == support_table.render_patches(), "run nox -s support-table"
+
+
 def leads_somewhere(page, link):
     name, _, anchor = link.partition("#")
     target = page.parent / name if name else page
