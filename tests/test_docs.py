@@ -46,10 +46,10 @@ PRINTED = {
     "docs/architecture.md": "recompute in chunks of 1024",
     "docs/long-context.md": "recompute in chunks of",
     "docs/usage.md": "by skip=",
-    "docs/huggingface.md": "no full logits",
+    "docs/longer-sequences.md": "no full logits",
 }
 # The first downloads a model, and the second waits for Inductor.
-SLOW = ["README.md", "docs/huggingface.md"]
+SLOW = ["README.md", "docs/longer-sequences.md"]
 RUN_BELOW = ["docs/own-patches.md", "docs/zero3.md"]
 
 

@@ -23,9 +23,14 @@ class Registered:
             stock = torch.library.get_kernel(self._op, key)
             self._library.impl(self._op, functools.partial(_kernel, wrapper, stock), key, with_keyset=True)
         self._op._dispatch_cache.clear()  # where tracing remembers which key serves
+        self._ours = self._serving()
+
+    def _serving(self) -> list[str]:
+        table = torch._C._dispatch_dump(self._op.name()).splitlines()
+        return [line for line in table if line.startswith("Autograd")]
 
     def in_force(self) -> bool:
-        return True
+        return self._serving() == self._ours
 
     def undo(self) -> None:
         self._library._destroy()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from packaging.version import Version
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The matrix. The nox sessions, the workflows and the support table all come from it.
 TESTED_RELEASES = (

@@ -158,6 +158,10 @@ def integer_clamp():
     return torch.zeros(1, dtype=torch.uint8).clamp(min=-255)
 
 
+def clamp_between_equal_bounds():
+    return with_gradients(torch.clamp, *(torch.tensor(each, requires_grad=True) for each in (0.0, 1.0, 1.0)))
+
+
 def half_linspace():
     return torch.linspace(0, 10, 38, dtype=torch.half)
 

@@ -9,6 +9,8 @@ import operator
 
 import torch
 
+from compat._engine.old_default import _NotGiven
+
 MODULES = """
     amp autograd autograd.functional compiler cuda distributed distributed.checkpoint
     distributed.checkpoint.state_dict distributed.device_mesh distributed.fsdp distributed.pipelining
@@ -52,8 +54,9 @@ def calls():
         for name, function in _functions(module):
             with contextlib.suppress(TypeError, ValueError):
                 for each in inspect.signature(function).parameters.values():
-                    if isinstance(each.default, _PLAIN):
-                        yield f"default {name}({each.name})", functools.partial(str, each.default)
+                    default = each.default.old if isinstance(each.default, _NotGiven) else each.default
+                    if isinstance(default, _PLAIN):
+                        yield f"default {name}({each.name})", functools.partial(str, default)
     for name in CONFIGS.split():
         for key, entry in importlib.import_module(f"torch.{name}")._config.items():
             if isinstance(entry.default, _PLAIN) and "/" not in str(entry.default):  # paths differ by install

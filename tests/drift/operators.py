@@ -36,6 +36,14 @@ def _at_ties(sample, corners):
     return tree_map_only(torch.Tensor, tied, sample)
 
 
+def _with_unequal_bounds(args, kwargs):
+    """Equal bounds had a bug, and its row must not excuse any other difference of `clamp`."""
+    if len(args) == 3 and all(isinstance(each, torch.Tensor) for each in args):
+        _, low, high = (each.detach() for each in args)
+        high += high == low
+    return args, kwargs
+
+
 def _samples_of(op):
     dtype = next(
         (each for each in (torch.float64, torch.float32) if op.supports_dtype(each, "cpu")), torch.int64
@@ -52,8 +60,9 @@ def _samples_of(op):
         yield "as given", sample
         # Ties make a matrix singular, and then a decomposition has no one result.
         if not re.match(r"linalg\.(?!vector_norm)|svd|pca", op.name):
-            yield "at ties", _at_ties(sample, CORNERS[:2])
-            yield "at ties", _at_ties(sample, CORNERS)
+            for corners in (CORNERS[:2], CORNERS):
+                tied = _at_ties(sample, corners)
+                yield "at ties", _with_unequal_bounds(*tied) if op.name == "clamp" else tied
 
 
 def _samples(path):

@@ -44,7 +44,8 @@ def main():
             with contextlib.suppress(Exception):  # a call that raises is no silent change
                 results[name] = plain(call())
     minor = ".".join(torch.__version__.split(".")[:2])
-    (folder / f"{minor}{'-kept' * bool(written_for)}.pickle").write_bytes(pickle.dumps(results))
+    label = f"{minor}-kept" if written_for else minor
+    (folder / f"{label}.pickle").write_bytes(pickle.dumps(results))
     print(f"torch {minor}: {len(results)} results")
 
 

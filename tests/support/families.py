@@ -150,7 +150,7 @@ _FINDINGS = {
     "no blocks were found": "no blocks were found",
     "blocks that cannot be compiled run under checkpointing": "checkpointing: it cannot",
     "other blocks run under checkpointing": r"under checkpointing(?!: it (cannot|is recurrent))",
-    "some blocks run as before": "as before in",
+    "some blocks run unchanged": "as before in",
     "some blocks are not planned": r"no training step|: stock",
     "some blocks are not chunked": "not chunked",
     "a dense mask": "dense mask",

@@ -94,3 +94,12 @@ def test_revert(operands):
     compat.revert_all()
     operands[0].clamp(0, 1).sum().backward()
     assert operands[0].grad.tolist() == ([0, 0, 1, 0, 0] if compat.torch_matches(">=2.14") else INSIDE)
+
+
+@pytest.mark.skipif(compat.torch_matches("<2.14"), reason="the patch is not needed")
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_another_kernel_in_our_place_is_reported(operands):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("fmax", torch.maximum, "AutogradCPU", allow_override=True)
+        assert compat.status()["clamp_ties"].state == "displaced"
+    assert compat.status()["clamp_ties"].state == "applied"
