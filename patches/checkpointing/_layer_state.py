@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -28,6 +29,11 @@ def _names_written_by(layer: nn.Module) -> list[str]:
         return ["_u", "_v"]
     hooks = [hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
     return [f"{hook.name}_{vector}" for hook in hooks for vector in "uv"]
+
+
+def _only_read_by(layer: nn.Module) -> list[Any]:
+    """A layer in evaluation reads the buffers that a later call in training may update."""
+    return [] if layer.training else [each for each in layer._buffers.values() if each is not None]
 
 
 def _is_quantizer(layer: nn.Module) -> bool:
@@ -67,6 +73,8 @@ class _FirstPasses(threading.local):
 
 
 _first_passes = _FirstPasses()
+# The checkpoints that have read a buffer and made no copy, since most such layers are frozen for good.
+_readers: "weakref.WeakSet[StartingState]" = weakref.WeakSet()
 
 
 class StartingState:
@@ -74,6 +82,7 @@ class StartingState:
 
     def __init__(self) -> None:
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self.only_read: dict[int, Tensor] = {}
 
     def __enter__(self) -> "StartingState":
         # A pass that raised in a generator ends only when that is collected, perhaps in another thread.
@@ -115,8 +124,22 @@ def note(buffers: Iterable[Any]) -> None:
     _keep(_copies(buffers))
 
 
+def before_writing(layer: nn.Module) -> None:
+    if _readers and layer.training:
+        _copy_for_readers(written_by(layer))
+
+
+def _copy_for_readers(buffers: list[Any]) -> None:
+    for state in list(_readers):
+        for buffer, values in _copies(each for each in buffers if id(each) in state.only_read):
+            state.copies.setdefault(id(buffer), (buffer, values))
+
+
 @contextlib.contextmanager
 def running(layer: nn.Module) -> Iterator[None]:
+    for state in _first_passes.running if (read := _only_read_by(layer)) else ():
+        state.only_read |= {id(each): each for each in read}
+        _readers.add(state)
     before = _copies(written_by(layer))
     count: Any = (
         layer._buffers.get(_COUNT) if before and isinstance(layer, nn.modules.batchnorm._BatchNorm) else None
@@ -137,6 +160,7 @@ class NotingGraph:
 
     def __call__(self, *inputs: Any) -> Any:
         outer, buffers = _first_passes.buffers_of_graph, [inputs[place] for place in self.places]
+        _copy_for_readers(buffers)
         if is_in_first_pass():
             note(buffers)
         _first_passes.buffers_of_graph = buffers

@@ -5,7 +5,8 @@ in spectral norm and fake quantization, it also recomputes other values than the
 
 We note the buffers of torch's stateful layers as the first pass finds them. The second pass starts from those
 values, and leaves the buffers as it found them. Other buffers are left alone, since their library may allow
-for the second pass by itself. A compiled block inside a checkpoint is covered too.
+for the second pass by itself. A compiled block inside a checkpoint is covered too. A layer under TorchScript
+or `vmap`, or one whose `forward` you call directly, is not.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,10 @@ def _reentrant(original: Callable[..., Any], ctx: Any, *args: Any) -> Any:
 
 
 def _call_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or not _layer_state.is_in_first_pass():
+    if torch.compiler.is_dynamo_compiling():
+        return original(self, *args, **kwargs)
+    _layer_state.before_writing(self)
+    if not _layer_state.is_in_first_pass():
         return original(self, *args, **kwargs)
     with _layer_state.running(self):
         return original(self, *args, **kwargs)

@@ -1,7 +1,8 @@
 """Inside one autocast block, a model goes on with its old weights after an optimizer's step or a load.
 
 Autocast keeps each weight's cast until the outermost block ends, and does not see writes to the weight. We
-drop the casts after a step, a load or an update of an average inside a block. The cache stays on.
+drop the casts after a step, a load or an update of an average inside a block. The cache stays on. From
+then on, a selective checkpoint recomputes each cast, whatever its policy says.
 
 A write by hand, such as `weight.data -= step`, is not seen: call `torch.clear_autocast_cache()` after it.
 """
@@ -12,30 +13,16 @@ from typing import Any
 import torch
 
 from compat._engine.declaration import Patch, Probe, Wrap
-
-
-def _drop_casts() -> None:
-    torch.autocast_increment_nesting()
-    if torch.autocast_decrement_nesting():
-        torch.clear_autocast_cache()
-
+from compat.patches.compiler import _cached_casts
 
 # Torch breaks the graph around each step in any case.
-_drop_casts_outside_the_graph = torch._disable_dynamo(_drop_casts)
-
-
-def _after_writing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    finally:  # a load that raises has still written the weights that fit
-        if not torch.compiler.is_dynamo_compiling():
-            _drop_casts()
+_drop_casts_outside_the_graph = torch._disable_dynamo(_cached_casts.drop)
 
 
 def _after_step(original: Callable[..., None], self: Any) -> None:
     original(self)
     if not torch.compiler.is_dynamo_compiling():
-        _drop_casts()
+        _cached_casts.drop()
     elif torch._C._is_any_autocast_enabled():
         _drop_casts_outside_the_graph()
 
@@ -70,7 +57,11 @@ PATCH = Patch(
     upstream="https://github.com/X-GenGroup/Flow-Factory/pull/186",
     edits=(
         Wrap("torch.optim.optimizer:Optimizer._optimizer_step_code", _after_step),
-        *(Wrap(target, _after_writing, same_parameters=True) for target in _WRITERS),
+        *(Wrap(target, _cached_casts.drop_after, same_parameters=True) for target in _WRITERS),
+        Wrap(
+            "torch.nn.utils.convert_parameters:vector_to_parameters", _cached_casts.drop_after, in_place=True
+        ),
     ),
+    on_revert=_cached_casts.revert,
     probe=Probe(_probe, [1.0, 1.0, 0.5, 3.0, 3.0, 2.5]),
 )

@@ -8,6 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
+def groups_of(state: Any) -> list[Any]:
+    """Later releases give one module several groups, and then raise for the old name."""
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group]
+
+
 def has_gradient(parameter: Any) -> bool:
     """Whether an `FSDPParam` holds a gradient that is still to be reduced."""
     if not hasattr(parameter, "_unsharded_param"):  # it has never been gathered

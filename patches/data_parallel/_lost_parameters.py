@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compat._engine.outcomes import mattered
+from compat._engine.outcomes import mattered, unmended
 from compat.patches.data_parallel import _meeting
 from compat.patches.data_parallel._fsdp import has_real_peers
 
@@ -70,6 +71,11 @@ def _is_plain(parameter: Any) -> bool:
     )
 
 
+class _Unmendable(RuntimeError):
+    def __str__(self) -> str:
+        return f"compat: {self.args[0]}"
+
+
 class _Watch:
     def __init__(self, ddp: Any, reduced: list[Tensor]) -> None:
         self._ddp, self._group = weakref.ref(ddp), ddp.process_group
@@ -81,7 +87,12 @@ class _Watch:
         self._arrived: set[str] = set()
         # Those that a new reducer took over, until the ranks have seen that all of theirs did.
         self._taken_over: dict[str, Tensor] = {}
-        self._syncs = self._is_queued = self._hooks_all = False
+        # Why the lost ones cannot be averaged, once that is known.
+        self._refusal = ""
+        # As for the reducer, a forward outside `no_sync` counts until a backward has followed it.
+        self._syncs = self._awaits_backward = self._is_queued = False
+        # Whether this rank comes to average even if it has no such gradient itself.
+        self._always_comes = False
         self.note_reducer(reduced)
         self._structure = _Structure(ddp.module)
         _meeting.name_this_run(self._group)
@@ -95,15 +106,15 @@ class _Watch:
         self.reduced = {names.get(id(each), str(place)): each for place, each in enumerate(reduced)}
         self._hooked = dict(zip(self.reduced, _accumulators(reduced), strict=True))
 
-    def before_forward(self) -> None:
-        self._syncs, self._is_queued = self.ddp.require_backward_grad_sync, False
+    def after_forward(self) -> None:
         if not self._structure.is_current():
             self._follow_change()
-        if self._arrived or self._taken_over:
-            self._hook_all()
+        self._syncs = self._awaits_backward = self.ddp.require_backward_grad_sync or self._awaits_backward
+        self._is_queued = False
+        self._always_comes |= bool(self._arrived)
 
     def stop(self) -> None:
-        self._hooks_all = False
+        self._awaits_backward = self._always_comes = False
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -112,26 +123,30 @@ class _Watch:
         self._structure, trainable = _Structure(self.ddp.module), _trainable(self.ddp)
         self._take_over_moved(trainable)
         reduced = {id(each) for watch in _watches.values() for each in watch.reduced.values()}
-        self._lost = {name: each for name, each in trainable.items() if id(each) not in reduced}
-        self._arrived &= self._lost.keys()
-        for name, each in self._lost.items():
-            self._hooks.append(each.register_post_accumulate_grad_hook(_weakly(self._on_gradient, name)))
-        if self._lost:
+        lost = {name: each for name, each in trainable.items() if id(each) not in reduced}
+        if lost.keys() != self._lost.keys():
+            self._refusal = ""
+        self._lost = lost
+        self._arrived &= lost.keys()
+        if lost or self._taken_over:
+            self._hook([*lost.items(), *(("", each) for each in self.reduced.values() if each.requires_grad)])
+        if lost:
+            self._hooks.append(register_optimizer_step_pre_hook(_weakly(self._before_step)))
             _meeting.answer_in_background(self._group, lambda: True, waits_in=_WAITS_FOR_RANKS)
 
-    def _hook_all(self) -> None:
-        """From now on this rank also comes to average if it has no such gradient itself."""
-        for each in () if self._hooks_all else self.reduced.values():
-            if each.requires_grad:  # these run before the reducer's own
-                self._hooks.append(each.register_post_accumulate_grad_hook(_weakly(self._on_gradient, "")))
-        self._hooks_all = True
+    def _hook(self, parameters: list[tuple[str, Tensor]]) -> None:
+        """These run before the reducer's own hooks. Its parameters go by no name."""
+        for name, each in parameters:
+            self._hooks.append(each.register_post_accumulate_grad_hook(_weakly(self._on_gradient, name)))
 
     def _take_over_moved(self, trainable: dict[str, Any]) -> None:
         """A new reducer starts no collective, so a rank that goes on without a backward is left alone."""
         present = {id(each) for each in self.ddp.module.parameters()}
+        known = {id(each) for each in self.reduced.values()}
+        # Deleting a layer or tying a weight gives its name to a parameter that the reducer already has.
+        new = {name: each for name, each in trainable.items() if id(each) not in known}
         now = {
-            name: each if id(each) in present else trainable.get(name, each)
-            for name, each in self.reduced.items()
+            name: each if id(each) in present else new.get(name, each) for name, each in self.reduced.items()
         }
         nodes = dict(zip(now, _accumulators(now.values()), strict=True))
         if moved := {
@@ -141,7 +156,8 @@ class _Watch:
             if _hooks_average(self.ddp):
                 _rebuild_reducer(self.ddp, now)
 
-    def _on_gradient(self, name: str) -> None:
+    def _on_gradient(self, name: str, _: Tensor) -> None:
+        is_first, self._awaits_backward = self._awaits_backward, False
         if name:
             self._arrived.add(name)
         if not self._syncs:
@@ -152,14 +168,32 @@ class _Watch:
             self._compare(moved)
             if not self._lost:
                 self.stop()
-        if self._lost and not self._is_queued:
+        if (name or (is_first and self._always_comes)) and not (self._is_queued or self._refusal):
             self._is_queued = True
-            _after_backward(self._average)
+            _after_backward(self._average_if_possible)
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        """A gradient that no optimizer uses does no harm, as when a GAN's loop unfreezes a whole model."""
+        if torch.compiler.is_dynamo_compiling():
+            return
+        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if any(id(each) in held and each.grad is not None for each in self._lost.values()):
+            self._syncs = self._awaits_backward
+            if self._refusal:
+                raise _Unmendable(self._refusal)
+
+    def _average_if_possible(self) -> None:
+        self._is_queued = False
+        try:
+            self._average()
+        except _Unmendable as error:
+            self._refusal = error.args[0]
+            unmended("ddp_loses_parameters", self._refusal)
 
     def _average(self) -> None:
-        arrived, self._arrived, self._syncs = self._arrived, set(), False
+        arrived, self._arrived = self._arrived, set()
         self._meet(self._lost, min(arrived or self._lost), "unfrozen or added")
-        self._hook_all()
+        self._always_comes = True
         flags = [name in arrived and each.grad is not None for name, each in self._lost.items()]
         uses = torch.tensor(flags, dtype=torch.int32, device=next(iter(self._lost.values())).device)
         dist.all_reduce(uses, group=self._group)
@@ -170,10 +204,11 @@ class _Watch:
     def _meet(self, parameters: dict[str, Tensor], name: str, change: str) -> None:
         what = f"{name} was {change} after the DDP wrap"
         if not _hooks_average(self.ddp):
-            raise RuntimeError(f"compat: {what}, so its gradient misses your communication hook. {_ADVICE}")
+            raise _Unmendable(f"{what}, so its gradient misses your communication hook. {_ADVICE}")
         if not self._all_have(repr([(name, each.shape, each.dtype) for name, each in parameters.items()])):
-            raise RuntimeError(
-                f"compat: {what}, but on another rank it was not, or got no gradient. {_ADVICE}. {_IGNORE}"
+            raise _Unmendable(
+                f"{what}, but on another rank it was not, or got no gradient, as when that rank has run out "
+                f"of batches under join(). {_ADVICE}. {_IGNORE}"
             )
         mattered("ddp_loses_parameters", f"{what}, and DDP would not have averaged its gradient")
 
@@ -181,8 +216,8 @@ class _Watch:
         """With other values on each rank, the same gradient would not keep them together."""
         for name, each in parameters.items():
             if each not in self._equal and not self._all_have(str(each.detach().abs().double().sum().item())):
-                raise RuntimeError(
-                    f"compat: {name} is new since the DDP wrap, and has other values on other ranks. "
+                raise _Unmendable(
+                    f"{name} is new since the DDP wrap, and has other values on other ranks. "
                     f"{_ADVICE}. {_IGNORE}"
                 )
             self._equal[each] = None
@@ -238,7 +273,7 @@ def _average_gradients(parameters: Iterable[Tensor], group: Any) -> None:
 def _weakly(method: Any, *first: Any) -> Any:
     """A parameter may outlive its DDP module."""
     reference = weakref.WeakMethod(method)
-    return lambda _: (alive := reference()) and alive(*first)
+    return lambda *args: (alive := reference()) and alive(*first, *args)
 
 
 def _rebuild_reducer(ddp: Any, reduced: dict[str, Tensor]) -> None:
@@ -279,9 +314,9 @@ def watch(ddp: Any, reduced: list[Tensor]) -> None:
         _watches[ddp] = _Watch(ddp, reduced)
 
 
-def before_forward(ddp: Any) -> None:
+def after_forward(ddp: Any) -> None:
     if ddp in _watches and not torch._C._are_functorch_transforms_active():
-        _watches[ddp].before_forward()
+        _watches[ddp].after_forward()
 
 
 def forget() -> None:

@@ -1,12 +1,13 @@
 """DDP stops averaging a parameter that is unfrozen, moved, replaced or added after the wrap, so ranks drift.
 
-Its reducer hooks the trainable parameters once, in the constructor. We compare them with the module's before
+Its reducer hooks the trainable parameters once, in the constructor. We compare them with the module's after
 each forward. The reducer is built anew if one of its own was moved or replaced. Any other trainable parameter
 is averaged at the end of each backward that gives it a gradient, and until then nothing happens. Parameters
-on DDP's ignore list are left alone.
+on DDP's ignore list are left alone, and so is a job with `optimize_ddp="python_reducer"`.
 
 It raises where the ranks did not all make the same change, where a new parameter starts with other values on
-each rank, or where a communication hook of the job's own decides what averaging means.
+each rank, or where a communication hook of the job's own decides what averaging means. For an unfrozen or
+added parameter it first warns, and raises only in the step of an optimizer that holds it.
 """
 
 from collections.abc import Callable
@@ -28,12 +29,12 @@ def _note_reducer(
     watch(self, parameters)
 
 
-def _before_forward(original: Callable[..., bool], self: Any) -> bool:
+def _after_forward(original: Callable[..., bool], self: Any) -> bool:
     """DDP's forward makes this call only with its C++ reducer, so Dynamo never traces it."""
     if torch.is_grad_enabled():
-        from compat.patches.data_parallel._lost_parameters import before_forward
+        from compat.patches.data_parallel._lost_parameters import after_forward
 
-        before_forward(self)
+        after_forward(self)
     return original(self)
 
 
@@ -63,7 +64,7 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/104336",
     edits=(
         Wrap(f"{_DDP}._ddp_init_helper", _note_reducer),
-        Wrap(f"{_DDP}._check_sync_bufs_pre_fwd", _before_forward),
+        Wrap(f"{_DDP}._check_sync_bufs_post_fwd", _after_forward),
     ),
     on_revert=_forget,
     probe=Probe(_probe, [2.0] * 4, ranks=2),

@@ -1,8 +1,8 @@
 """FSDP2 silently unties a weight that modules in two of its groups share, such as an embedding and a head.
 
 Each group makes its own shard of the weight, and the two then train apart. We raise at the end of the first
-backward in which that matters, as torch 2.12 does in the first forward. A job that ties the shards again, or
-that does not train the weight, goes on.
+backward in which that matters. From 2.12 torch raises by itself, but only if both groups have one root. A job
+that ties the shards again, or that does not train the weight, goes on.
 
 Where the ranks do not divide the weight, one group of such a tied shard went on with a padded copy that no
 step updated. We give both the same one.
@@ -16,6 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compat._engine.declaration import Patch, Probe, Wrap
+from compat.patches.data_parallel._fsdp import groups_of
 from compat.patches.data_parallel._fsdp_probe import ones_linear, shard
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -42,32 +43,43 @@ def _share_padded_shard(original: Callable[..., None], self: Any) -> None:
             twin._sharded_param_data = self._sharded_param_data
 
 
-def _train_apart(first: Any, second: Any) -> bool:
+def _train_apart(first: Any, second: Any, of_this_model: set[Any]) -> bool:
+    """Two roots may be two models, so there we wait until both shards have a gradient."""
     shards = first.sharded_param, second.sharded_param
-    return shards[0] is not shards[1] and any(each.requires_grad for each in shards)
+    if shards[0] is shards[1]:
+        return False
+    if of_this_model.issuperset((first, second)):
+        return any(each.requires_grad for each in shards)
+    return all(each.grad is not None for each in shards)
 
 
 def _refuse_untied(original: Callable[..., None], self: Any) -> None:
     original(self)
     if torch.compiler.is_dynamo_compiling() or not _twins:
         return
-    pairs = [(each, twin) for each, twins in _twins.items() for twin in twins if _train_apart(twin, each)]
-    groups = [state._fsdp_param_group for state in self._state_ctx.all_states] if pairs else []
-    of_this_model = {each for group in groups if group for each in group.fsdp_params}
-    for first, second in filter(of_this_model.issuperset, pairs):
-        raise ValueError(
-            f"compat: {first._param_fqn} and {second._param_fqn} were one shared weight, but are in two "
-            "FSDP2 groups, which would train them apart. Put both modules in one group, with "
-            "fully_shard([first, second]), or tie them again after sharding"
-        )
+    groups = [group for state in self._state_ctx.all_states for group in groups_of(state)]
+    of_this_model = {each for group in groups for each in group.fsdp_params}
+    for first in of_this_model.intersection(_twins):
+        for second in _twins[first]:
+            if _train_apart(first, second, of_this_model):
+                raise ValueError(
+                    f"compat: {_name(first)} and {_name(second)} were one shared weight, but are in two "
+                    "FSDP2 groups, which would train them apart. Put both modules in one group, with "
+                    "fully_shard([first, second]), or tie them again after sharding"
+                )
+
+
+def _name(parameter: Any) -> str:
+    return f"{parameter._param_fqn} of a {type(parameter._module_info.module).__name__}"
 
 
 def _probe() -> str:
     model: Any = torch.nn.Sequential(ones_linear(), ones_linear())
     model[1].weight = model[0].weight
-    shard(model[0])
+    for layer in model:
+        shard(layer)
     try:
-        shard(model)(torch.ones(1, 2)).sum().backward()
+        model(torch.ones(1, 2)).sum().backward()
     except ValueError as error:
         return "refused" if "shared" in str(error) else str(error)
     return "untied"
@@ -76,7 +88,7 @@ def _probe() -> str:
 PATCH = Patch(
     name="fsdp_tied_groups",
     summary="FSDP2 silently unties a weight that two groups share",
-    range=">=2.6,<2.12",
+    range=">=2.6",
     upstream="https://github.com/huggingface/accelerate/pull/4171",
     edits=(
         Wrap(f"{_FSDP}._fsdp_param:FSDPParam.__init__", _note_origin),

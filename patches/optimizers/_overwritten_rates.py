@@ -13,25 +13,27 @@ _SCHEDULED = ("lr", "momentum", "betas")
 
 
 class _Group:
+    """It goes by its place, as accelerate saves and loads an optimizer, which replaces the groups' dicts."""
+
     def __init__(self, group: dict[str, Any]) -> None:
-        self.group = group
-        self.before = {key: _copy(group[key]) for key in _SCHEDULED if key in group}
-        self.note_written()
+        self.before = {key: _copy(group[key]) for key in _SCHEDULED if group.get(key) is not None}
+        self.note_written(group)
 
-    def note_written(self) -> None:
-        self._written = {key: (self.group[key], _version(self.group[key])) for key in self.before}
+    def note_written(self, group: dict[str, Any]) -> None:
+        self._group, self._written = group, {key: (group[key], _version(group[key])) for key in self.before}
 
-    def is_as_written(self, key: str) -> bool:
+    def is_as_written(self, group: dict[str, Any], key: str) -> bool:
         """By identity, so that a job which sets an equal number has still set it."""
-        value, version = self._written[key]
-        return self.group.get(key) is value and _version(value) == version
+        (value, version), now = self._written[key], group.get(key)
+        is_copy = group is not self._group and isinstance(now, torch.Tensor) and float(now) == float(value)
+        return (now is value or is_copy) and _version(value) == version
 
-    def put_back(self) -> None:
-        for key in filter(self.is_as_written, self.before):
-            if isinstance(self.group[key], torch.Tensor):
-                self.group[key].detach().fill_(float(self.before[key]))
+    def put_back(self, group: dict[str, Any]) -> None:
+        for key in [key for key in self.before if self.is_as_written(group, key)]:
+            if isinstance(group[key], torch.Tensor):
+                group[key].detach().fill_(float(self.before[key]))
             else:
-                self.group[key] = self.before[key]
+                group[key] = self.before[key]
 
 
 def _copy(value: Any) -> Any:
@@ -42,14 +44,17 @@ def _version(value: Any) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
-_overwritten: "weakref.WeakKeyDictionary[Any, list[_Group]]" = weakref.WeakKeyDictionary()
+_overwritten: "weakref.WeakKeyDictionary[Any, dict[int, _Group]]" = weakref.WeakKeyDictionary()
 _being_overwritten: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _untouched(optimizer: Any) -> dict[int, _Group]:
-    """By the identity of a group's dict, which loading the optimizer replaces."""
-    known = _overwritten.get(optimizer, ())
-    return {id(each.group): each for each in known if "lr" in each.before and each.is_as_written("lr")}
+    known = _overwritten.get(optimizer, {})
+    return {
+        place: known[place]
+        for place, group in enumerate(optimizer.param_groups)
+        if place in known and "lr" in known[place].before and known[place].is_as_written(group, "lr")
+    }
 
 
 @contextlib.contextmanager
@@ -58,25 +63,25 @@ def overwriting(optimizer: Any) -> Iterator[None]:
     if optimizer in _being_overwritten:
         yield
         return
-    known = _untouched(optimizer)
-    groups = [known.get(id(group)) or _Group(group) for group in optimizer.param_groups]
+    known = {place: _Group(group) for place, group in enumerate(optimizer.param_groups)}
+    known |= _untouched(optimizer)
     _being_overwritten.add(optimizer)
     try:
         yield
     finally:
         _being_overwritten.remove(optimizer)
-    for each in groups:
-        each.note_written()
-    _overwritten[optimizer] = groups
+    for each, group in zip(known.values(), optimizer.param_groups, strict=False):
+        each.note_written(group)
+    _overwritten[optimizer] = known
 
 
 def put_back(scheduler: Any) -> None:
     optimizer = getattr(scheduler, "optimizer", None)
     if not isinstance(optimizer, torch.optim.Optimizer) or not (known := _untouched(optimizer)):
         return
-    for group, reached in zip(optimizer.param_groups, getattr(scheduler, "_last_lr", ()), strict=False):
-        if (found := known.get(id(group))) and float(found.before["lr"]) == float(reached):
+    for place, reached in enumerate(getattr(scheduler, "_last_lr", ())):
+        if place in known and reached is not None and float(known[place].before["lr"]) == float(reached):
+            group = optimizer.param_groups[place]
             if float(group["lr"]) != float(reached):
                 mattered("scheduler_resume_order", f"the resume would have lost the rate {float(reached):g}")
-            found.put_back()
-            _overwritten[optimizer].remove(found)
+            _overwritten[optimizer].pop(place).put_back(group)

@@ -99,6 +99,19 @@ def test_compiled(where, layer, device):
     assert is_close(got, train(layer, called, device))
 
 
+def test_a_layer_trains_between_the_two_passes_of_its_evaluation(device):
+    def gradient(call):
+        block, x = nn.Sequential(nn.BatchNorm1d(2), nn.Tanh()).to(device), torch.eye(2, device=device)
+        result = call(block.eval(), x)
+        block.train()(x * 9)
+        result.sum().backward(inputs=[block.eval()[0].bias])
+        return [block[0].bias.grad, block[0].running_mean]
+
+    assert not is_close(gradient(plain), gradient(called))
+    compat.apply("checkpoint_batch_norm", strict=True)
+    assert is_close(gradient(plain), gradient(called))
+
+
 def test_other_state_is_left_alone():
     compat.apply("checkpoint_batch_norm", strict=True)
     layer = nn.BatchNorm1d(2)

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import compat
 
@@ -47,12 +49,19 @@ def average(model, loss):
     return loss(averaged)
 
 
+def from_a_vector(model, loss):
+    loss(model)
+    nn.utils.vector_to_parameters(torch.ones(20, device=model.weight.device), model.parameters())
+    return loss(model)
+
+
 JOBS = {
     "SGD": steps(torch.optim.SGD),
     "LBFGS": steps(torch.optim.LBFGS),
     "compiled step": steps(torch.optim.Adam, compiled=True),
     "load": load,
     "average": average,
+    "vector": from_a_vector,
 }
 
 
@@ -80,3 +89,15 @@ def test_the_cache_stays_on(device):
         first, second = (layer(x).grad_fn.next_functions[1][0].next_functions[0][0] for _ in range(2))
     assert "ToCopy" in first.name()
     assert first is second
+
+
+@pytest.mark.parametrize("saved", [torch.ops.aten.addmm.default, torch.ops.aten._to_copy.default], ids=str)
+def test_another_model_steps_before_the_backward_of_a_selective_checkpoint(saved, device):
+    model, x = nn.Sequential(nn.Linear(4, 4, device=device), nn.Tanh()), torch.rand(3, 4, device=device)
+    policy = functools.partial(create_selective_checkpoint_contexts, [saved])
+    compat.apply("autocast_stale_weights", strict=True)
+    with autocast(device):
+        want = torch.autograd.grad(model(x).sum(), model[0].weight)
+        result = checkpoint(model, x, use_reentrant=False, context_fn=policy)
+        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), model[0].weight), want)

@@ -102,6 +102,45 @@ def with_compression():
     step(model, tolerance=1e-2)
 
 
+def unfrozen_by_the_forward():
+    model = wrapped()
+    model.module.register_forward_pre_hook(lambda module, _: module.requires_grad_(True) and None)
+    for _ in range(2):
+        step(model)
+        model.module.frozen.requires_grad_(False)
+
+
+def assert_same_on_both_ranks(model):
+    gradients = torch.cat([each.grad.flatten() for each in model.parameters()])
+    dist.all_reduce(total := gradients.clone())
+    torch.testing.assert_close(gradients, total / 2)
+
+
+class Probed(Model):
+    def forward(self, x):
+        return super().forward(x, uses=()), self.frozen[1](self.frozen[0](x)).sum()
+
+
+def two_backwards_or_two_forwards():
+    model = DistributedDataParallel(Probed().to(rank_device())).requires_grad_(True)
+    x = torch.full((2, 3), dist.get_rank() + 1.0, device=rank_device())
+    for _ in range(2):
+        for loss in model(x):
+            loss.backward()
+        assert_same_on_both_ranks(model)
+    first = sum(model(x))
+    with model.no_sync():
+        second = sum(model(2 * x))
+    (first + second).backward()
+    assert_same_on_both_ranks(model)
+
+
+def a_weight_is_tied_after_the_wrap():
+    step(model := wrapped(find_unused_parameters=True))
+    model.module.first.weight = model.module.last.weight
+    step(model)
+
+
 def healthy_jobs_are_left_alone():
     model = wrapped()
     model.module.frozen.requires_grad_(dist.get_rank() == 0)
@@ -125,12 +164,15 @@ failures, test_scenario = as_tests(
         frozen_again_and_used_unevenly,
         under_reentrant_checkpoints,
         with_compression,
+        unfrozen_by_the_forward,
+        two_backwards_or_two_forwards,
+        a_weight_is_tied_after_the_wrap,
         healthy_jobs_are_left_alone,
     ]
 )
 
 
-def refused(cause):
+def refused(cause, is_trained=True):
     compat.apply_all()
     torch.manual_seed(dist.get_rank())
     model, arguments = wrapped(), {}
@@ -142,11 +184,19 @@ def refused(cause):
     else:
         model.requires_grad_(True)
         arguments["uses"] = [0] * dist.get_rank()
+    optimizer = torch.optim.SGD((model if is_trained else model.module.first).parameters())
     for _ in range(3):
         model(torch.ones(1, 3), **arguments).backward()
+        optimizer.step()
+    return outcome(NAME)
 
 
 @pytest.mark.parametrize("cause", ["other values", "communication hook", "got no gradient"])
 def test_what_cannot_be_mended_raises(cause):
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=f"compat: .*{cause}"):
         run_ranks(refused, cause, timeout=60)
+
+
+@pytest.mark.parametrize("cause", ["communication hook", "got no gradient"])
+def test_it_only_warns_if_no_optimizer_holds_the_parameter(cause):
+    assert cause in run_ranks(refused, cause, False, timeout=60)[1]

@@ -13,11 +13,11 @@ from torch.distributed.fsdp import fully_shard
 import compat
 
 
-def sharded(is_frozen=False):
+def sharded(is_frozen=False, has_root=True):
     model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)).to(rank_device())
     model[1].weight = model[0].weight.requires_grad_(not is_frozen)
     reference, mesh = copy.deepcopy(model), init_device_mesh(rank_device().type, (2,))
-    for module in (model[0], model):
+    for module in (model[0], model if has_root else model[1]):
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
     return model, reference
 
@@ -37,10 +37,16 @@ def refused():
         losses(sharded()[0])
 
 
-def tied_again():
-    model, reference = sharded()
+def tied_again(has_root=True):
+    model, reference = sharded(has_root=has_root)
     model[1].weight = model[0].weight
     torch.testing.assert_close(losses(model), losses(reference))
+
+
+def under_two_roots():
+    with pytest.raises(ValueError, match="shared"):
+        losses(sharded(has_root=False)[0])
+    tied_again(has_root=False)
 
 
 def frozen_until_it_is_not():
@@ -58,5 +64,6 @@ def only_evaluated():
 
 # Later releases refuse the others too.
 failures, test_scenario = as_tests(
-    [refused] + [tied_again, frozen_until_it_is_not, only_evaluated] * compat.torch_matches("<2.12")
+    [refused, under_two_roots]
+    + [tied_again, frozen_until_it_is_not, only_evaluated] * compat.torch_matches("<2.12")
 )

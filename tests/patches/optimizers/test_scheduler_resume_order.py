@@ -68,6 +68,22 @@ def test_a_tensor_rate_is_filled_in_place():
     assert settings(new, 4) == settings(old, 4)
 
 
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_the_optimizer_is_saved_and_loaded_in_between_as_by_accelerate(kind):
+    compat.apply_all()
+    new, old = resume(SCHEDULERS["linear"], kind(1.0), after=lambda o: o.load_state_dict(o.state_dict()))
+    assert settings(new, 4) == settings(old, 4)
+
+
+def test_an_optimizer_that_finds_its_own_rate_as_transformers_adafactor():
+    compat.apply_all()
+    optimizer = adam()
+    optimizer.param_groups[0].update(lr=None, initial_lr=0.25)
+    scheduler = SCHEDULERS["lambda"](optimizer)
+    scheduler.load_state_dict(scheduler.state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_rate_that_the_job_sets_stays(when):
     def rate():
