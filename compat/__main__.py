@@ -87,7 +87,7 @@ def _check(arguments: argparse.Namespace) -> int:
         gc.enable()
     print(json.dumps(found.as_dict(), indent=2) if arguments.json else found.text(arguments.all))
     if arguments.strict:
-        return int(bool(found.findings or found.changes))
+        return int(bool(found.findings or found.changes or found.unreadable))
     return int(not all(finding.is_mended for finding in found.findings))
 
 
@@ -179,7 +179,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("paths", nargs="+", metavar="PATH", help="a Python file, a notebook or a folder")
     check.add_argument("--torch", default="", metavar="RANGE", help="only these releases, such as '>=2.9'")
-    check.add_argument("--strict", action="store_true", help="exit with 1 also for what a patch mends")
+    check.add_argument(
+        "--strict",
+        action="store_true",
+        help="exit with 1 also for what a patch mends, or a file that cannot be read",
+    )
     check.add_argument("--all", action="store_true", help="list every call whose behaviour changed")
     check.set_defaults(command=_check)
     fit = commands.add_parser(

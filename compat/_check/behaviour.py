@@ -75,8 +75,15 @@ def _is_affected(use: Use, call: Call, facts: FileFacts) -> bool:
     if call.beside and facts.packages.isdisjoint(call.beside):
         return False
     if (arguments := use.demand.call) is None:
-        return use.demand.assigns and bool(call.beside)
-    sets_it = call.unless in arguments.keywords or (
-        call.position is not None and call.position < arguments.positional
-    )
-    return not sets_it and (not call.only_with or call.only_with in arguments.keywords)
+        return bool(call.beside) if use.demand.assigns else call.as_value and not _is_called(use, facts)
+    if call.unless in arguments.keywords and arguments.literals.get(call.unless, True) is not None:
+        return False
+    if call.position is not None and call.position < arguments.positional:
+        return False
+    if call.only_with in arguments.keywords:
+        return bool(arguments.literals.get(call.only_with, True))
+    return not call.only_with or not arguments.are_all
+
+
+def _is_called(use: Use, facts: FileFacts) -> bool:
+    return any(each.demand.call and each.demand.reference == use.demand.reference for each in facts.uses)

@@ -87,9 +87,11 @@ def _chain(
 def _arguments(call: ast.Call) -> Arguments:
     positional = [argument for argument in call.args if not isinstance(argument, ast.Starred)]
     keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
-    return Arguments(
-        len(positional), keywords, len(positional) + len(keywords) == len(call.args + call.keywords)
-    )
+    literals = {
+        each.arg or "": each.value.value for each in call.keywords if isinstance(each.value, ast.Constant)
+    }
+    are_all = len(positional) + len(keywords) == len(call.args + call.keywords)
+    return Arguments(len(positional), keywords, are_all, literals)
 
 
 def _call_through_super(call: ast.Call, scope: Scope) -> Found:

@@ -26,6 +26,8 @@ class Arguments:
     keywords: tuple[str, ...]
     # With `*args` or `**kwargs`, the call may pass more than the above.
     are_all: bool
+    # The keywords that are given as literals.
+    literals: dict[str, object] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +11,21 @@ import torch
 _BACKENDS = ("CPU", "CUDA", "HPU", "MPS", "Meta", "NestedTensor", "PrivateUse1", "XLA", "XPU")
 
 
-def _kernel(wrapper: Callable[..., Any], stock: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    return wrapper(functools.partial(stock.call_boxed, keys), *args, **kwargs)
+class _Original(NamedTuple):
+    op: Any
+    stock: Any
+    keys: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock.call_boxed(self.keys, *args, **kwargs)
+
+    def below_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op.redispatch(self.keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def _kernel(wrapper: Callable[..., Any], op: Any, stock: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(_Original(op, stock, keys), *args, **kwargs)
 
 
 class Registered:
@@ -21,7 +34,9 @@ class Registered:
         self._library = torch.library.Library(self._op.namespace, "IMPL")
         for key in (f"Autograd{backend}" for backend in _BACKENDS):
             stock = torch.library.get_kernel(self._op, key)
-            self._library.impl(self._op, functools.partial(_kernel, wrapper, stock), key, with_keyset=True)
+            self._library.impl(
+                self._op, functools.partial(_kernel, wrapper, self._op, stock), key, with_keyset=True
+            )
         self._op._dispatch_cache.clear()  # where tracing remembers which key serves
         self._ours = self._serving()
 

@@ -101,6 +101,7 @@ class AutogradKernel(Edit):
     """Send an operator, such as `torch:aten.clamp.Tensor`, to `wrapper(original, ...)` in autograd.
 
     That reaches every spelling of it, the operators that are made of it, and the graphs that are compiled.
+    `original.below_autograd` computes the result and records nothing.
     """
 
     wrapper: Callable[..., Any]
@@ -111,12 +112,14 @@ class Call(NamedTuple):
 
     # Full names, with `*` for any text. One that starts with a dot is a method of any value.
     names: tuple[str, ...]
-    # A call is passed over if it gives this argument, by name or at `position`.
+    # A call is passed over if it gives this argument, by name or at `position`, and not as None.
     unless: str = ""
     position: int | None = None
-    # It is reported only if it gives this argument, or if its file imports one of these packages.
+    # It is reported only if this argument may be true, or if its file imports one of these packages.
     only_with: str = ""
     beside: tuple[str, ...] = ()
+    # Whether a file that names it and never calls it counts too, as for `model.apply(trunc_normal_)`.
+    as_value: bool = False
 
 
 class Change(NamedTuple):

@@ -44,8 +44,12 @@ class Finding(NamedTuple):
             return "needless"
         return "holds" if self.patched else "unpatched"
 
+    def worded(self, wordings: dict[Verdict, str]) -> str:
+        """A deliberate change of torch is no fault."""
+        return _KEEPS if self.patch.change and self.verdict == "holds" else wordings.get(self.verdict, "")
+
     def __str__(self) -> str:
-        lines = [f"{self.patch.name}: {_VERDICTS[self.verdict]}", f"    stock:   {self.stock.detail}"]
+        lines = [f"{self.patch.name}: {self.worded(_VERDICTS)}", f"    stock:   {self.stock.detail}"]
         if self.patched:
             lines.append(f"    patched: {self.patched.detail}")
         if self.verdict == "unpatched":
@@ -55,6 +59,7 @@ class Finding(NamedTuple):
         return "\n".join(lines)
 
 
+_KEEPS = "holds: the new behaviour on stock torch, the old one when patched"
 _VERDICTS: dict[Verdict, str] = {
     "holds": "holds: wrong on stock torch, right when patched",
     "broken": "BROKEN: wrong when patched",
@@ -80,8 +85,8 @@ def summary(findings: Sequence[Finding]) -> str:
         for f in findings
         if f.verdict == "unpatched"
     ]
-    for verdict, label in _LABELS.items():
-        if names := [finding.patch.name for finding in findings if finding.verdict == verdict]:
+    for label in (*_LABELS.values(), _KEEPS):
+        if names := [finding.patch.name for finding in findings if finding.worded(_LABELS) == label]:
             lines.append(report.listing(label, names))
     return "\n".join(lines)
 

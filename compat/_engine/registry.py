@@ -59,6 +59,8 @@ def apply_all(skip: Iterable[str] = (), strict: bool = False, written_for: str |
         if release and _written_for not in (None, release):
             raise ValueError(f"written_for is {release} here, but an earlier call gave {_written_for}")
         _written_for = release or _written_for
+    if release and not versions.is_tested(release):
+        _warn_once(f"written_for is {release}, which is after every tested release, so it keeps nothing")
     wanted = [
         (patch, parse_options(patch, {}))
         for patch in list(patches.values())

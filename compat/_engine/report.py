@@ -109,6 +109,8 @@ class Report(Mapping[str, PatchStatus]):
                 troubles.append(fold(f"{entry.name} {entry.state}: {entry.reason}"))
             elif entry.state is State.SKIPPED and entry.changed_in:
                 names.setdefault("torch's new behaviour, which written_for can undo", []).append(entry.name)
+            elif entry.state in (State.APPLIED, State.PENDING) and entry.changed_in:
+                names.setdefault("old behaviour that is kept", []).append(entry.name)
             elif entry.state is State.SKIPPED:
                 troubles.append(fold(f"{entry.name} has no safe patch: {entry.summary}"))
             else:

@@ -1,7 +1,9 @@
 """Stand-ins for the context variables in which torch's config modules keep settings, and caches of them."""
 
+import contextlib
 import contextvars
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +30,17 @@ class _Variable:
         self._own.reset(token)
 
 
+def _is_set_by_torch() -> bool:
+    """A `config.patch` that decorates a function belongs to its author, whoever calls it."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next(
+        each for each in frames if each.f_globals.get("__name__") not in (__name__, _config_module.__name__)
+    )
+    if frame.f_globals is vars(contextlib) and frame.f_code.co_name == "inner":
+        return str(getattr(frame.f_locals["func"], "__module__", "")).partition(".")[0] in ("torch", "compat")
+    return is_called_by_torch(_config_module.__name__, "unittest.mock")
+
+
 class _Setting(_Variable):
     def __init__(self, stock: contextvars.ContextVar[Any], caches: list[_Variable]) -> None:
         super().__init__(stock, stock.get())
@@ -36,7 +49,7 @@ class _Setting(_Variable):
     def set(self, value: Any) -> Any:
         # The first read of a list or a set stores a copy, which the job may later add to.
         is_first_read = sys._getframe(1).f_code.co_name == "__getattr__"
-        if is_first_read or not is_called_by_torch(_config_module.__name__, "unittest.mock"):
+        if is_first_read or not _is_set_by_torch():
             self.common = value
             for each in (self, *self._caches):
                 each.stamp = object()

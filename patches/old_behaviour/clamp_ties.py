@@ -3,6 +3,8 @@
 Up to 2.13 the input got the whole gradient at a tie, in `clamp`, `clamp_min`, `clamp_max`, `fmax` and `fmin`.
 Now it gets none against a number, and half against a tensor. We give it the whole gradient again, also in
 losses that are made of these, such as `margin_ranking_loss`. Away from ties, the gradients are today's.
+
+In eager code each such call takes some microseconds longer, with or without gradients.
 """
 
 import functools
@@ -24,22 +26,19 @@ def _is_differentiated(*operands: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)
 
 
-def _clamp(original: Function, x: Tensor, *bounds: Any) -> Any:
-    if not (x.is_floating_point() and _is_differentiated(x, *bounds)):
-        return original(x, *bounds)
-    result = original(x.detach(), *bounds)
-    is_input = result == x
-    if len(bounds) == 2 and bounds[0] is not None and bounds[1] is not None:
-        is_input = is_input & (x >= bounds[0])  # where the bounds cross, the upper one is the result
-    return torch.where(is_input, x, result)
+def _choose(name: str, original: Any, *operands: Any) -> Any:
+    if not _is_differentiated(*operands):
+        return original(*operands)
+    from compat.patches.old_behaviour import _ties
+
+    return _ties.choose(getattr(_ties, f"in_{name}"), original.below_autograd, *operands)
 
 
 def _clamp_in_place(name: str, original: Function, x: Tensor, *bounds: Any) -> Any:
     if not (x.is_floating_point() and _is_differentiated(x, *bounds)):
         return original(x, *bounds)
-    # The gradient of a bound needs the values that are about to be overwritten.
-    before = x.clone() if any(isinstance(each, Tensor) for each in bounds) else x
-    return x.copy_(getattr(torch, name)(before, *bounds))
+    # The backward needs the values that are about to be overwritten.
+    return x.copy_(getattr(torch, name)(x.clone(), *bounds))
 
 
 def _clamp_each(method: str, original: Function, tensors: list[Tensor], bounds: Any) -> Any:
@@ -48,12 +47,6 @@ def _clamp_each(method: str, original: Function, tensors: list[Tensor], bounds: 
         return original(tensors, bounds)
     results = [getattr(x, method)(bound) for x, bound in zip(tensors, each_bound, strict=True)]
     return None if method.endswith("_") else results
-
-
-def _choose(is_first: Function, original: Function, first: Tensor, second: Tensor) -> Any:
-    if not _is_differentiated(first, second) or first.is_complex() or second.is_complex():
-        return original(first, second)
-    return torch.where(is_first(first, second) | second.isnan(), first, second)
 
 
 def _probe() -> list[Any]:
@@ -65,7 +58,11 @@ def _probe() -> list[Any]:
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 _ONE_SIDED = [name + end for name in _CLAMPS[1:] for end in ("", "_")]
 _WRAPPERS: dict[str, Function] = {
-    **{f"{name}.{bound}": _clamp for name in _CLAMPS for bound in ("default", "Tensor")},
+    **{
+        f"{name}.{bound}": functools.partial(_choose, name)
+        for name in _CLAMPS
+        for bound in ("default", "Tensor")
+    },
     **{
         f"{name}_.{bound}": functools.partial(_clamp_in_place, name)
         for name in _CLAMPS
@@ -76,8 +73,8 @@ _WRAPPERS: dict[str, Function] = {
         for name in _ONE_SIDED
         for bound in ("Scalar", "ScalarList", "List")
     },
-    "fmax.default": functools.partial(_choose, torch.ge),
-    "fmin.default": functools.partial(_choose, torch.le),
+    "fmax.default": functools.partial(_choose, "fmax"),
+    "fmin.default": functools.partial(_choose, "fmin"),
 }
 _FUNCTIONS = (
     "torch.clamp*",
@@ -87,15 +84,23 @@ _FUNCTIONS = (
     "torch.fmin",
     "torch._foreach_clamp*",
 )
-_METHODS = (".clamp", ".clamp_", *(f".{name}" for name in _ONE_SIDED), ".fmax", ".fmin")
-_LOSSES = ("torch.nn.*margin_ranking_loss", "torch.nn.*MarginRankingLoss", "torch.nn.*[hH]inge*[lL]oss")
+_METHODS = (".clamp", ".clamp_", ".clip_", *(f".{name}" for name in _ONE_SIDED), ".fmax", ".fmin")
+_LOSSES = tuple(
+    f"torch.nn.*{name}*[lL]oss" for name in ("[mM]argin*[rR]anking", "[eE]mbedding", "[tT]riplet")
+)
 
 PATCH = Patch(
     name="clamp_ties",
     summary="At a tie, clamp, fmax and fmin give their input half of the gradient, or none",
     range=">=2.14",
     upstream="https://github.com/pytorch/pytorch/pull/191142",
-    change=Change("2.14", (Call((*_FUNCTIONS, *_METHODS, *_LOSSES)),)),
+    change=Change(
+        "2.14",
+        (
+            Call((*_FUNCTIONS, *_METHODS, *_LOSSES), as_value=True),
+            Call((".clip",), beside=("torch",)),
+        ),
+    ),
     edits=tuple(AutogradKernel(f"torch:aten.{name}", wrapper) for name, wrapper in _WRAPPERS.items()),
     changes_compiled_code=True,
     probe=Probe(_probe, [[1.0, 1.0, 1.0]]),

@@ -1,6 +1,7 @@
 """The TorchScript exporter of `torch.onnx.export` writes opset 18 or later by default, and no longer 17.
 
-An older runtime may not load the file.
+An older runtime may not load the file. A direct call of the deprecated `torch.onnx.utils.export` keeps
+today's default.
 """
 
 from collections.abc import Callable

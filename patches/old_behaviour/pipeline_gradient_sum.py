@@ -20,6 +20,7 @@ _SCHEDULES = {
     "ScheduleZBVZeroBubble": "2.7",
     "Schedule1F1B": "2.11",
 }
+_CALLS = ("torch.distributed.pipelining*.Schedule*", "torch.distributed.pipelining*.get_schedule_class")
 
 
 def _probe() -> float:
@@ -36,7 +37,7 @@ PATCH = Patch(
     summary="A pipeline schedule divides gradients by the number of microbatches",
     range=">=2.7",
     upstream="https://github.com/pytorch/pytorch/pull/144352",
-    change=Change("2.7", (Call(("torch.distributed.pipelining*.Schedule*",), unless="scale_grads"),)),
+    change=Change("2.7", (Call(_CALLS, unless="scale_grads", as_value=True),)),
     edits=tuple(
         OldDefault(
             f"torch.distributed.pipelining.schedules:{name}.__init__",

@@ -46,7 +46,7 @@ PATCH = Patch(
     summary="The same seed gives other weights from trunc_normal_",
     range=">=2.12",
     upstream="https://github.com/pytorch/pytorch/pull/174997",
-    change=Change("2.12", (Call(("torch.nn.init.trunc_normal_",)),)),
+    change=Change("2.12", (Call(("torch.nn.init.trunc_normal_",), as_value=True),)),
     edits=(Wrap("torch.nn.init:_no_grad_trunc_normal_", _by_the_inverse),),
     probe=Probe(_probe, [-0.009, 0.6935, -1.2415]),
 )

@@ -1,7 +1,8 @@
 """`AttributeError: 'Tensor' object has no attribute 'rename'`, or `names`, in code that names no dimension.
 
 Torch 2.13 removed named tensors. Much code only strips names before some call, or checks that there are none,
-and that works again. A call that gives a dimension a name raises, and says that the feature is gone.
+and that works again. A call that gives a dimension a name raises, and says that the feature is gone. So does
+any `names=` for a function that makes a tensor, with torch's own error.
 """
 
 import functools
@@ -14,11 +15,19 @@ from compat._engine.declaration import Patch, Probe, Provide
 
 
 class _Names:
-    """It is no property, so that a job can still give a tensor an attribute of this name."""
+    """A job can still give a tensor an attribute of this name."""
 
     def __get__(self, tensor: Tensor | None, kind: Any = None) -> Any:
         # `torch.overrides` takes whatever is on the class for a function or a property.
-        return property(self.__get__) if tensor is None else (None,) * tensor.dim()
+        return property(self.__get__) if tensor is None else vars(tensor).get("names", (None,) * tensor.dim())
+
+    def __set__(self, tensor: Tensor, names: Any) -> None:
+        vars(tensor)["names"] = names
+        if names is None:
+            self.__delete__(tensor)
+
+    def __delete__(self, tensor: Tensor) -> None:
+        vars(tensor).pop("names", None)
 
 
 def _refuse_names(tensor: Tensor, names: tuple[Any, ...], renamed: dict[str, Any]) -> None:

@@ -44,7 +44,16 @@ def test_only_changes_in_between(written_for, releases, want, write):
     [
         ("self.gate.abs().clamp_(0)", ["clamp_ties"]),
         ("try:\n    torch.clip(x, 0)\nexcept Exception:\n    pass", ["clamp_ties"]),
-        ("import numpy as np; np.fmax(a, b); a.clip(0); torch.clamp", []),
+        ("import numpy as np; np.fmax(a, b)", []),
+        (
+            "x.clip(0); torch.nn.TripletMarginLoss(); torch.nn.functional.cosine_embedding_loss(x)",
+            ["clamp_ties"] * 3,
+        ),
+        ("from torch.nn.init import trunc_normal_; model.apply(trunc_normal_)", ["trunc_normal_draws"]),
+        ("torch.onnx.export(m, x, f, dynamo=False, opset_version=None)", ["onnx_opset_17", "onnx_opset_18"]),
+        ("torch.distributed.fsdp.fully_shard(m, reshard_after_forward=False)", []),
+        ("torch.distributed.fsdp.fully_shard(m, **settings)", ["fsdp_root_reshard"]),
+        ("class Mine(torch.distributed.pipelining.Schedule1F1B): ...", ["pipeline_gradient_sum"]),
         ("x.clamp(0)  # compat: ignore", []),
         ("from torch.nn.init import trunc_normal_ as init; init(x)", ["trunc_normal_draws"]),
         ("torch.onnx.export(m, x, f, opset_version=13)", ["onnx_exporter"]),

@@ -112,6 +112,8 @@ def test_a_file_that_does_not_parse_is_named_and_the_rest_go_on(write, check):
     assert report["unreadable"].keys() == bad.keys()
     assert [finding["path"] for finding in report["findings"]] == ["z.py"]
     assert "a.py: not checked: line 1" in check(".", code=1)
+    write("z.py", "import torch")
+    assert "No verdict" in check(".", "--strict", code=1)
 
 
 def test_nothing_is_run_and_environments_are_skipped(write, check):

@@ -1,8 +1,12 @@
 """Every spelling at ties. Up to 2.13 these tests hold stock torch to the same values."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import compat
 
@@ -78,6 +82,44 @@ def test_compiled_and_cached(device, tmp_path, monkeypatch):
     assert want[0].tolist() == [
         sum(3**n * each[i] for n, (_, each) in enumerate(CALLS.values())) for i in range(5)
     ]
+
+
+def test_a_saved_result_beside_a_recomputed_input_that_is_not_rounded(operands):
+    first, second = torch.randn(2, 8, 8, device=operands[0].device).bfloat16()
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.clamp.default])
+
+    def block(x):
+        return checkpoint(
+            lambda x: (x * second).clamp(-50, 50) @ second, x, use_reentrant=False, context_fn=policy
+        )
+
+    torch.compile(block)(first.requires_grad_()).sum().backward()
+    torch.testing.assert_close(first.grad, second.sum(1) * second, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("inner", [torch.func.jacrev, torch.func.jacfwd])
+def test_second_derivatives(inner, outer, operands):
+    second = outer(inner(lambda x: (x * x).clamp(0, 1).square().sum()))(operands[0].detach())
+    assert second.diagonal().tolist() == [12, 0, 3, 12, 0]
+
+
+def test_a_subclass_sees_one_op_in_the_forward(operands):
+    class Recorded(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    seen = []
+    with Recorded():
+        operands[0].clamp(0, 1)
+    assert seen == [torch.ops.aten.clamp.default]
+
+
+def test_an_integer_input_leaves_its_bound_no_gradient_at_a_tie(operands):
+    low = operands[1]
+    low.detach().long().clamp(low).sum().backward()
+    assert not low.grad.any()
 
 
 def test_other_calls_and_errors_are_as_before(operands):

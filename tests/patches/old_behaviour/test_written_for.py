@@ -40,6 +40,12 @@ def test_a_later_call_adds_and_a_plain_one_changes_nothing():
     assert kept() == IN_RANGE - {"export_strict"}
     assert report.as_dict()["written_for"] == "2.6"
     assert report["clamp_ties"].changed_in == "2.14"
+    assert ("old behaviour that is kept" in str(report)) == bool(kept())
+
+
+def test_a_release_that_may_be_a_typo_is_named(caplog):
+    compat.apply_all(written_for="2.60")
+    assert "2.60, which is after every tested release" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -142,6 +148,19 @@ def test_settings_reach_threads_and_their_cache_keys():
         dynamo.reorderable_logging_functions.add(print)
         assert pool.submit(lambda: print in dynamo.reorderable_logging_functions).result()
         dynamo.reorderable_logging_functions.remove(print)
+
+
+def test_a_setting_that_decorates_a_forward_reaches_threads():
+    config = torch._inductor.config
+
+    class Threaded(nn.Module):
+        @config.patch(max_fusion_size=7)
+        def forward(self):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(getattr, config, "max_fusion_size").result()
+
+    compat.apply_all(written_for="2.6")
+    assert Threaded()() == 7
 
 
 @pytest.mark.skipif(compat.torch_matches("<2.12"), reason="this torch has the race")

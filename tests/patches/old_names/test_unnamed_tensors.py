@@ -28,6 +28,8 @@ def test_rename_gives_a_view():
     x.rename(None).add_(1)
     assert x.tolist() == [1, 1]
     assert x.rename_(None) is x
+    x.names = None
+    assert x.names == (None,)
 
 
 @pytest.mark.skipif(compat.torch_matches("<2.13"), reason="this torch has named tensors")
