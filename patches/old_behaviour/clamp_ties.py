@@ -4,7 +4,8 @@ Up to 2.13 the input got the whole gradient at a tie, in `clamp`, `clamp_min`, `
 Now it gets none against a number, and half against a tensor. We give it the whole gradient again, also in
 losses that are made of these, such as `margin_ranking_loss`. Away from ties, the gradients are today's.
 
-In eager code each such call takes some microseconds longer, with or without gradients.
+In eager code each such call takes some microseconds longer, with or without gradients. One in place
+with gradients briefly takes another copy of its input.
 """
 
 import functools
