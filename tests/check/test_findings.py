@@ -139,7 +139,7 @@ def test_no_false_alarm(findings, source):
             "import torch.ao.quantization.pt2e.utils",
             "torch.ao.quantization.pt2e is missing on 2.11-2.16; it is gone",
         ),
-        ("torch.Tensor.refine_names", "torch.Tensor.refine_names is missing on 2.13-2.16; it is gone"),
+        ("torch.Tensor.align_to", "torch.Tensor.align_to is missing on 2.13-2.16; it is gone"),
         (
             "torch._dynamo.config.skip_fsdp_hooks = False",
             "torch._dynamo.config.skip_fsdp_hooks is missing on 2.13-2.16; it is gone",
