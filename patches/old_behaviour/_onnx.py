@@ -25,6 +25,11 @@ def with_opset(opset: int, original: Callable[..., Any], /, *args: Any, **kwargs
     return original(*args, **kwargs)
 
 
+class _AddsConstant(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + torch.ones(2) * 2
+
+
 def exported(**options: Any) -> Any:
     """The ONNX model of a small module."""
     try:
@@ -32,7 +37,7 @@ def exported(**options: Any) -> Any:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise CannotProbe(f"it needs the package {error.name}") from error
-    model, file = torch.nn.Sequential(torch.nn.Conv1d(1, 1, 1), torch.nn.BatchNorm1d(1)).eval(), io.BytesIO()
+    model, file = _AddsConstant().eval(), io.BytesIO()
     target: Any = None if options.get("dynamo") else file
     with contextlib.redirect_stdout(io.StringIO()):
         program = torch.onnx.export(model, (torch.ones(1, 1, 2),), target, **options)

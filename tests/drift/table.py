@@ -99,7 +99,8 @@ def faults_between(old, new, minor):
     for row in rows:
         if "found" in row and row not in explained:
             yield f"{minor}: nothing differs for {row['found']}"
-        for name in row.get("shown_by", ()):
+        single_calls = [name for name in row.get("found", ()) if name.startswith("behaviour ")]
+        for name in (*row.get("shown_by", ()), *single_calls):
             if name not in old or name not in new:
                 yield f"{minor}: {name} did not run"
 
