@@ -202,7 +202,7 @@ def torch_suite(session: nox.Session, minor: str) -> None:
 @nox.session(name="old-packages", python=PYTHON)
 def old_packages(session: nox.Session) -> None:
     """Use packages from the time of torch 2.6 with and without the patches, and hold `check` to the truth."""
-    requirements = [*GROUPS["test"], *GROUPS["old-packages"], "onnxscript"]
+    requirements = [*GROUPS["test"], *GROUPS["old-packages"]]
     with environment(session, f"torch=={TORCH[COMPARED[0]]}", *requirements) as arguments:
         session.env.update(OMP_NUM_THREADS="1", COMPARISONS=str(Path(session.create_tmp()).resolve()))
         for minor in COMPARED:
@@ -210,9 +210,7 @@ def old_packages(session: nox.Session) -> None:
             session.run(
                 "python", "tests/old_packages/compare.py", f"{session.env['COMPARISONS']}/{minor}.json"
             )
-        # The default suite skips the exports among the latter, for want of onnxscript.
-        paths = "--override-ini=testpaths=tests/old_packages tests/patches/old_names/test_old_arguments.py"
-        session.run("pytest", "-s", paths, *arguments)
+        session.run("pytest", "-s", "--override-ini=testpaths=tests/old_packages", *arguments)
 
 
 @nox.session(python=PYTHON)

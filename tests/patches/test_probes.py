@@ -25,6 +25,8 @@ def findings(request):
 
 @pytest.fixture
 def finding(name, request):
+    if name.startswith("onnx_op"):  # the nox sessions install it, but a host for `gpu_check.py` need not
+        pytest.importorskip("onnxscript")
     if torch.cuda.is_available():  # probes share no imports there, so xdist may as well spread them
         return examine([name])[name]
     return request.getfixturevalue("findings")[name]
