@@ -1,5 +1,6 @@
 """What the reading of a file yields, and the judging of a use takes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 
@@ -27,7 +28,7 @@ class Arguments:
     # With `*args` or `**kwargs`, the call may pass more than the above.
     are_all: bool
     # The keywords that are given as literals.
-    literals: dict[str, object] = field(default_factory=dict, compare=False)
+    literals: Mapping[str, object] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
