@@ -15,12 +15,16 @@ _GO_BETWEENS = (
 )
 
 
+def counts_as_torch(module: str) -> bool:
+    """Our own packages do, as they are written for every release."""
+    return module.partition(".")[0] in ("torch", "compat")
+
+
 def is_called_by_torch(*go_betweens: str) -> bool:
-    """Our own packages count as torch, as they are written for every release."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if not (module.startswith((*_GO_BETWEENS, *go_betweens)) or is_spliced(frame.f_code)):
-            return module.partition(".")[0] in ("torch", "compat")
+            return counts_as_torch(module)
         frame = frame.f_back
     return False

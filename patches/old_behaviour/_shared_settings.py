@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import _config_module
 
-from compat._engine.callers import is_called_by_torch
+from compat._engine.callers import counts_as_torch, is_called_by_torch
 
 
 class _Variable:
@@ -37,7 +37,7 @@ def _is_set_by_torch() -> bool:
         each for each in frames if each.f_globals.get("__name__") not in (__name__, _config_module.__name__)
     )
     if frame.f_globals is vars(contextlib) and frame.f_code.co_name == "inner":
-        return str(getattr(frame.f_locals["func"], "__module__", "")).partition(".")[0] in ("torch", "compat")
+        return counts_as_torch(str(getattr(frame.f_locals["func"], "__module__", "")))
     return is_called_by_torch(_config_module.__name__, "unittest.mock")
 
 
