@@ -255,7 +255,9 @@ def _after_backward(action: Callable[[], None]) -> None:
 
         handle = outer.register_hook(after_node)
 
-    torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+    # Queued twice, it follows DDP's own callbacks, which ranks may queue earlier or later than ours.
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(at_the_end))
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.differential import Comparison, jobs
 from torch import nn
@@ -201,7 +201,21 @@ def comparison():
         yield comparison
 
 
+MOVED_WITH_UNEVEN_MICROBATCHES = Job(
+    {"static_graph": True, "find_unused_parameters": False},
+    "tensor",
+    "tensor",
+    has_unused=False,
+    checkpoints=False,
+    keeps_graph=False,
+    starts_frozen=True,
+    ranks_with_second_loss=(),
+    steps=(Step("unfreeze", (0, 0), "", "step"), Step("move", (2, 0), "", "step")),
+)
+
+
 @jobs(30)
+@example(job=MOVED_WITH_UNEVEN_MICROBATCHES)
 @given(job=ddp_jobs())
 def test_jobs(comparison, job):
     # With both options the first microbatch is averaged by itself, which reorders a sum.
