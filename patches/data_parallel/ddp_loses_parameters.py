@@ -5,9 +5,10 @@ each forward. The reducer is built anew if one of its own was moved or replaced.
 is averaged at the end of each backward that gives it a gradient, and until then nothing happens. Parameters
 on DDP's ignore list are left alone, and so is a job with `optimize_ddp="python_reducer"`.
 
-It raises where the ranks did not all make the same change, where a new parameter starts with other values on
-each rank, or where a communication hook of the job's own decides what averaging means. For an unfrozen or
-added parameter it first warns, and raises only in the step of an optimizer that holds it.
+It raises where the ranks did not all make the same change, where they run different numbers of backwards for
+one forward, where a new parameter starts with other values on each rank, or where a communication hook of the
+job's own decides what averaging means. For an unfrozen or added parameter it first warns, and raises only in
+the step of an optimizer that holds it.
 """
 
 from collections.abc import Callable

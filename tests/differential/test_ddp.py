@@ -221,4 +221,7 @@ def test_jobs(comparison, job):
     # With both options the first microbatch is averaged by itself, which reorders a sum.
     reorders = job.options["static_graph"] and job.options["find_unused_parameters"]
     causes = ["ddp_dataclass_output: with static_graph=True"] * is_end_unknown(job.result_in, job.keeps_graph)
+    # A rank cannot tell which of its backwards matches the only one of another rank.
+    if job.starts_frozen and job.ranks_with_second_loss == (0,):
+        causes.append("was unfrozen or added after the DDP wrap")
     comparison.check(job, run, reference, reorders=reorders, causes=causes)
