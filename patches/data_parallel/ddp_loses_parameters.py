@@ -3,7 +3,8 @@
 Its reducer hooks the trainable parameters once, in the constructor. We compare them with the module's after
 each forward. The reducer is built anew if one of its own was moved or replaced. Any other trainable parameter
 is averaged at the end of each backward that gives it a gradient, and until then nothing happens. Parameters
-on DDP's ignore list are left alone, and so is a job with `optimize_ddp="python_reducer"`.
+on DDP's ignore list are left alone, and so is a job with `optimize_ddp="python_reducer"`. If the module no
+longer has one of the reducer's names, as after `weight_norm`, DDP's own error about unused parameters stays.
 
 It raises where the ranks did not all make the same change, where they run different numbers of backwards for
 one forward, where a new parameter starts with other values on each rank, or where a communication hook of the

@@ -56,18 +56,26 @@ class Choice(_SingleLevelFunction):
         )
         ctx.rule, ctx.dtype = rule, result.dtype
         ctx.numbers = [None if isinstance(each, Tensor) else each for each in operands]
+        ctx.set_materialize_grads(False)  # or an optimizer would step a parameter that got no gradient
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
         with torch._C.DisableTorchFunctionSubclass():
             shares = [
                 _where_chosen(ctx, n, saved, gradient) if need else None for n, need in enumerate(needs)
             ]
         return None, None, *shares
+
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        # The compiled backward reads the rule and the numbers from `ctx`, under Dynamo's guards.
+        return (ctx._autograd_function_id,)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

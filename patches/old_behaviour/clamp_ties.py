@@ -19,12 +19,17 @@ from torch.autograd import forward_ad
 from compat._engine.declaration import AutogradKernel, Call, Change, Patch, Probe
 
 Function = Callable[..., Any]
+# Dynamo's graphs enter forward mode without setting `_current_level`. After one, any call may have a tangent.
+_has_traced_forward_mode = False
 
 
 def _is_differentiated(*operands: Any) -> bool:
+    global _has_traced_forward_mode
     if forward_ad._current_level >= 0:
+        _has_traced_forward_mode |= torch._guards.TracingContext.try_get() is not None
         return True
-    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)
+    is_recorded = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)
+    return is_recorded or _has_traced_forward_mode
 
 
 def _choose(name: str, original: Any, *operands: Any) -> Any:

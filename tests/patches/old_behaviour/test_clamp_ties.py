@@ -84,6 +84,46 @@ def test_compiled_and_cached(device, tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", ["function", "in place"])
+def test_compiled_forward_mode(name, backend, operands, monkeypatch):
+    (call, want), (x, *bounds) = CALLS[name], [each.detach() for each in operands]
+
+    def by_transform(x):
+        return torch.func.jvp(lambda x: call(x, *bounds), (x,), (torch.ones_like(x),))[1]
+
+    def by_duals(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(call(forward_ad.make_dual(x, torch.ones_like(x)), *bounds)).tangent
+
+    for tangent in (by_transform, by_duals):
+        torch.compiler.reset()
+        monkeypatch.setattr("compat.patches.old_behaviour.clamp_ties._has_traced_forward_mode", False)
+        assert torch.compile(tangent, backend=backend, fullgraph=True)(x).tolist() == want
+
+
+def test_compiled_autograd_follows_each_call_and_its_bounds(operands):
+    x = operands[0]
+    for call, want in [
+        (lambda: x.clamp(0, 1), INSIDE),
+        (lambda: x.clamp(0, 2), ABOVE),
+        (lambda: x.clamp(-1, 1), BELOW),
+        (lambda: x.clamp_min(0.5), [0, 0, 1, 1, 1]),
+        (lambda: x.clamp_max(0.5), [1, 1, 1, 0, 0]),
+    ]:
+        x.grad, loss = None, call().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            loss.backward()
+        assert x.grad.tolist() == want
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "foreach" not in name])
+def test_no_gradient_stays_none(name, operands):
+    used = operands[0].detach().requires_grad_()
+    checkpoint(lambda used, _: used * 2, used, CALLS[name][0](*operands), use_reentrant=True).sum().backward()
+    assert [each.grad for each in operands] == [None] * 3
+
+
 def test_a_saved_result_beside_a_recomputed_input_that_is_not_rounded(operands):
     first, second = torch.randn(2, 8, 8, device=operands[0].device).bfloat16()
     policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.clamp.default])
