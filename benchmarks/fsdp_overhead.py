@@ -2,12 +2,13 @@
 
     python -m benchmarks.fsdp_overhead [--rounds N] [--job fsdp|ddp|compile]...
 
-Each round times a stock step, a patched step and a second stock step of one model, in rotating order. The
-figure is the median of the rounds' ratios. The second stock step, the control, shows the noise.
+Each round builds and times a stock job, a patched job and a second stock job, in rotating order. The figure
+is the median of the rounds' ratios. The second stock job, the control, shows the noise.
 """
 
 import argparse
 import functools
+import gc
 import logging
 import statistics
 import time
@@ -24,43 +25,52 @@ from examples.local_ranks import launch, rank_device
 
 _VARIANTS = ["stock", "patched", "control"]
 
-# Takes the variant and a seed.
-Step = Callable[[str, int], object]
+_WARM_UP, _TIMED = 5, 9
+
+# Takes a seed.
+Step = Callable[[int], object]
 
 
-def _fsdp() -> Step:
+def _fsdp(_: str) -> Step:
     model, optimizer = sharded_llama(rank_device(), width=64, layers=4)
-    return lambda variant, seed: train_step(model, optimizer, seed, length=64)
+    return lambda seed: train_step(model, optimizer, seed, length=64)
 
 
-def _ddp() -> Step:
+def _ddp(_: str) -> Step:
     job = Job(rank_device(), ddp=True, width=64, layers=4)
-    return lambda variant, seed: job.step(2 * seed + dist.get_rank(), length=64)
+    return lambda seed: job.step(2 * seed + dist.get_rank(), length=64)
 
 
-def _compiled() -> Step:
+@functools.cache
+def _backend(variant: str) -> Callable[..., Any]:
+    """A backend object of its own gives each variant its own graph, compiled in its first round."""
     from torch._inductor.compile_fx import compile_fx
 
+    return lambda graph, inputs: compile_fx(graph, inputs)
+
+
+def _compiled(variant: str) -> Step:
     logging.getLogger("compat").setLevel(logging.ERROR)  # that compiled functions keep their graphs
     job = Job(rank_device(), width=64, layers=4)
-    # A backend object of its own gives each variant its own graph, compiled at its first step.
-    forwards: dict[str, Any] = {
-        variant: torch.compile(job.model, backend=lambda graph, inputs: compile_fx(graph, inputs))
-        for variant in _VARIANTS
-    }
-
-    def step(variant: str, seed: int) -> float:
-        job.forward = forwards[variant]
-        return job.step(seed, length=64)
-
-    return step
+    job.forward = torch.compile(job.model, backend=_backend(variant))
+    return lambda seed: job.step(seed, length=64)
 
 
 _JOBS = {"fsdp": (_fsdp, 2), "ddp": (_ddp, 2), "compile": (_compiled, 1)}
 
 
-def _time_rounds(build: Callable[[], Step], rounds: int) -> dict[str, list[float]]:
-    step = build()
+def _median_step(step: Step) -> float:
+    gc.collect()
+    seconds = []
+    for seed in range(_WARM_UP + _TIMED):
+        dist.barrier()
+        start = time.perf_counter()
+        step(seed)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[_WARM_UP:])
+
+
+def _time_rounds(build: Callable[[str], Step], rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {variant: [] for variant in _VARIANTS}
     for number in range(rounds):
         for variant in _VARIANTS[number % 3 :] + _VARIANTS[: number % 3]:
@@ -68,18 +78,14 @@ def _time_rounds(build: Callable[[], Step], rounds: int) -> dict[str, list[float
                 compat.apply_all(strict=True)
             elif rank_device().type == "cpu":
                 compat.apply("gloo_avg")  # where it is selected, no FSDP2 job on gloo is healthy without it
-            step(variant, number)  # warms what the switch disturbed
-            dist.barrier()
-            start = time.perf_counter()
-            step(variant, number)
-            seconds[variant].append(time.perf_counter() - start)
+            seconds[variant].append(_median_step(build(variant)))  # some patches follow a job from its start
             compat.revert_all()
     return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Step time with apply_all(), against stock torch.")
-    parser.add_argument("--rounds", type=int, default=45)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--job", action="append", choices=_JOBS, help="default: each of them")
     arguments = parser.parse_args()
     rounds = arguments.rounds

@@ -346,6 +346,7 @@ def peaks(ranks):
 def test_four_ranks_peak_at_about_a_third_and_evaluate_in_less():
     ((alone, _),) = run_ranks(peaks, 1, world=1)
     for training, evaluation in run_ranks(peaks, 4, world=4):
+        print(f"{training / 2**20:.1f} MiB, {training / alone:.2f} of one process's")
         assert training <= 0.36 * alone
         assert evaluation < 0.5 * training
 
