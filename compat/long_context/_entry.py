@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from compat._engine import registry
-from compat._engine.declaration import Wrap
+from compat._engine.declaration import Wrap, edits_here
 from compat._engine.edits import make_edits, undo_edits
 from compat._engine.report import State
 from compat.long_context._chunk import buffers
@@ -64,8 +64,15 @@ def _partition(
     return tuple(choice.graphs)
 
 
+def _sync_without_the_gil(options: Options, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Python's dispatcher holds the GIL as it waits for gloo's queue, whose holder may wait for the GIL."""
+    with torch._C._DisablePythonDispatcher():
+        return original(*args, **kwargs)
+
+
 EDITS = (
     *hooks.EDITS,
+    Wrap(f"{hooks.PARTITIONERS}:_sync_decision_cross_ranks", _sync_without_the_gil, range=">=2.9"),
     Wrap(f"{hooks.PARTITIONERS}:min_cut_rematerialization_partition", _partition, in_place=True),
 )
 
@@ -86,7 +93,8 @@ def cache_key(options: Options) -> str:
 def edits_in_force(options: Options) -> Iterator[None]:
     """Whether or not the patch is applied."""
     importlib.import_module(hooks.PARTITIONERS)
-    made = [] if registry.status()["min_cut"].state is State.APPLIED else make_edits(EDITS, options)
+    is_applied = registry.status()["min_cut"].state is State.APPLIED
+    made = [] if is_applied else make_edits(edits_here(registry.lookup("min_cut")), options)
     try:
         yield
     finally:

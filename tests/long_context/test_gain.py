@@ -160,11 +160,16 @@ def plan_with_synced_decisions():
         x = dist._functional_collectives.all_reduce(x, "sum", dist.group.WORLD)
         return (x @ weight).tanh() @ weight.T
 
+    def gather(*args, original=dist.all_gather_object):
+        held_the_gil.add(torch._C._dispatch_tls_is_dispatch_key_included("PythonDispatcher"))
+        original(*args)
+
+    held_the_gil, dist.all_gather_object = set(), gather
     torch.compile(block, backend="aot_eager")(torch.ones(1, 64, 8, device=rank_device())).sum().backward()
-    return plans()[-1].strategy
+    return plans()[-1].strategy, held_the_gil
 
 
 @pytest.mark.integration
 @pytest.mark.skipif(compat.torch_matches("<2.9"), reason="torch has no such setting")
-def test_ranks_that_sync_their_decisions_get_a_plan():
-    assert run_ranks(plan_with_synced_decisions) == ["recompute"] * 2
+def test_ranks_that_sync_their_decisions_get_a_plan_and_cannot_deadlock():
+    assert run_ranks(plan_with_synced_decisions) == [("recompute", {False})] * 2
