@@ -5,9 +5,10 @@ import functools
 import hashlib
 import importlib.util
 import marshal
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ def _find(name: str) -> ModuleSpec | None:
     if not parent:
         return importlib.util.find_spec(name)
     package = _find(parent)
-    folders = package and package.submodule_search_locations
-    return PathFinder.find_spec(name, folders) if folders else None
+    # Python's own search fails at a namespace package whose parent has not been imported.
+    finders = map(pkgutil.get_importer, package.submodule_search_locations or [] if package else [])
+    specs = [spec for finder in finders if finder and (spec := finder.find_spec(name))]
+    return next((spec for spec in specs if spec.loader), specs[0] if specs else None)
 
 
 @functools.cache

@@ -87,11 +87,15 @@ def test_the_key_follows_the_source_of_each_patch_and_its_helpers(tmp_path):
 
     shutil.copytree(Path(compat.__file__).parent, tmp_path / "compat")
     write(tmp_path / "own_patch.py", OWN_PATCH)
-    write(tmp_path / "own_helpers/inner.py", "from .deep import run")
-    write(tmp_path / "own_helpers/deep.py", "run = min")
+    write(tmp_path / "own_helpers/inner.py", "from .folder.deep import run")
+    write(tmp_path / "own_helpers/folder/deep.py", "run = min")
     before = tags()
     # The second is imported inside a function, and the third by no patch.
-    for name in ["own_helpers/deep.py", "compat/patches/compiler/_random_nodes.py", "compat/zero3/_ops.py"]:
+    for name in [
+        "own_helpers/folder/deep.py",
+        "compat/patches/compiler/_random_nodes.py",
+        "compat/zero3/_ops.py",
+    ]:
         with (tmp_path / name).open("a") as file:
             file.write("\nchanged = True\n")
     same = tmp_path / "compat/patches/compiler/function_alias_zero_grad.py"
