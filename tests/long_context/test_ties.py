@@ -14,6 +14,12 @@ def group_maxima(x):
     return x.new_zeros(1, 3, x.shape[2]).scatter_reduce(1, groups, x, "amax", include_self=False)
 
 
+def gap_below_the_maximum(x):
+    """As in Phi-MoE's router."""
+    maximum = x.detach().max(-1, keepdim=True).values
+    return (maximum - x.detach()) / x.detach().abs().clamp(min=maximum)
+
+
 POOLS = {
     "amax": lambda x: x.amax(1),
     "amin of a view": lambda x: x.flatten(0, 1).T.amin(1),
@@ -22,6 +28,7 @@ POOLS = {
     "infinity norm": lambda x: torch.linalg.vector_norm(x, torch.inf, dim=1),
     "scatter_reduce": group_maxima,
     "top k": lambda x: x * (x >= x.topk(3).values[..., -1:]),
+    "near the maximum": lambda x: x * x.masked_fill(gap_below_the_maximum(x) > 0, -torch.inf).softmax(-1),
 }
 
 

@@ -59,10 +59,11 @@ def gradients(function, inputs, parameters):
 def relative_error(got, want):
     """The worst over the tensors. A gradient that is zero but for rounding is judged against the largest."""
     floor = max(w.float().norm() for w in want[1:]) * 0.01
-    return max(
-        float((g.float() - w.float()).norm() / max(w.float().norm(), floor))
+    errors = [
+        ((g.float() - w.float()).norm() / max(w.float().norm(), floor)).item()
         for g, w in zip(got, want, strict=True)
-    )
+    ]
+    return torch.tensor(errors).max().item()  # Python's `max` would pass over a NaN
 
 
 def error_against_eager(compiled, model, inputs):
