@@ -19,6 +19,7 @@ from compat._backends import DYNAMO_OPTIONS, backend_for
 from compat.huggingface._notes import log
 from compat.huggingface._parameter_guards import guard_parameters
 from compat.huggingface._plan import Need, Obstacle
+from compat.long_context import _gpu_kernels
 from compat.long_context._entry import backend_with
 from compat.long_context._options import Options
 from compat.long_context._planner import Choice
@@ -209,7 +210,8 @@ class Compiled:
         settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
         needs_a_plan = differentiable_outputs(graph) > 0
         # A backward that overwrites what was saved refuses `retain_graph=True`.
-        with _patched(torch._functorch.config, donated_buffer=False, **settings):
+        kernels = _gpu_kernels.mended() if self.is_inductor else contextlib.nullcontext()
+        with _patched(torch._functorch.config, donated_buffer=False, **settings), kernels:
             compiled = self._inner(graph, inputs)
         if needs_a_plan and call.cost is None:
             raise Refused(_UNPLANNED)

@@ -1,5 +1,6 @@
 """Find what other people's code has put in a module, or around torch's functions."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from compat.huggingface import _transformers
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+_all_tables = operator.itemgetter(*FORWARD_HOOKS, *BACKWARD_HOOKS)
 # Their hooks gather and lay out weights, and are written to run again under a checkpoint.
 _SHARDING = ("torch.distributed.", "deepspeed.")
 
@@ -37,7 +39,8 @@ def _is_container(module: nn.Module) -> bool:
 
 def hooks_inside(module: nn.Module) -> Iterator[Any]:
     """Those that run during its forward. Its own run around that, and those of a container never do."""
-    parts = (each for each in module.modules() if each is not module and not _is_container(each))
+    hooked = (each for each in module.modules() if any(_all_tables(vars(each))))
+    parts = (each for each in hooked if each is not module and not _is_container(each))
     return (hook for each in parts for hook in hooks_on(each))
 
 

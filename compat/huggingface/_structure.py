@@ -63,10 +63,12 @@ class Structure:
         for weight, place in owners.items():
             of_blocks[place] += bytes_of(weight)
         of_head = 0 if head is None else sum(map(bytes_of, head.parameters()))
-        used = (each for name, each in self.model.named_parameters() if not _NOT_FOR_TEXT.search(name))
+        named = list(self.model.named_parameters(remove_duplicate=False))
+        first_names = {each: name for name, each in reversed(named)}
+        used = (each for each, name in first_names.items() if not _NOT_FOR_TEXT.search(name))
         others = max(sum(map(bytes_of, used)) - sum(of_blocks) - of_head, 0)
         weight = getattr(head, "weight", None)
-        uses = sum(each is weight for _, each in self.model.named_parameters(remove_duplicate=False))
+        uses = sum(each is weight for _, each in named)
         # Beside a tied head's own gradient there are the embedding's and their sum.
         return of_blocks, of_head, others + (2 * of_head if uses > 1 else 0)
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
@@ -8,6 +9,8 @@ from support.decoders import Shape, build, shapes
 import compat
 from compat._graph import ops
 from compat.long_context import plans
+from compat.long_context._chunk.runtime import ChunkSize
+from compat.long_context._chunk.sizing import Chunker
 
 
 def chunk(tokens=4, **options):
@@ -26,6 +29,18 @@ def test_random_models_get_eagers_gradients(
     assert error_against_eager(Partitioned(model, decompose=decompose), model, inputs) <= 1e-5
     assert plans()[-1].chunk_tokens == tokens
     assert plans()[-1].extra_flops > 0
+
+
+@settings(max_examples=6)
+@given(shapes)
+@example(Shape(batch=3, sequence=17, kv_heads=1, tied=True, shift_logits=True))
+def test_one_chunk_of_all_tokens_gives_eagers_gradients(any_plan_gains, device, shape):
+    chunk("auto")
+    model, inputs = build(shape, device)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Chunker, "_smallest", lambda *_: ChunkSize(32, may_be_whole=True))
+        assert error_against_eager(Partitioned(model), model, inputs) <= 1e-5
+    assert plans()[-1].chunk_tokens == shape.sequence
 
 
 def test_every_matmul_is_chunked_when_all_sizes_equal_the_sequence(device):

@@ -1,17 +1,20 @@
 """`compat.huggingface` on CUDA's kernels, at the widths of Llama-3-8B."""
 
 import gc
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from peak import peak_bytes
 from support.processes import python
+from torch._inductor.utils import run_and_get_code
 
 from simulated_cuda.device import counting
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
+from support.one_line import adapted, checkpointed  # noqa: E402
 from support.tiny_models import tiny  # noqa: E402
 
 import compat.huggingface  # noqa: E402
@@ -227,3 +230,35 @@ def test_sparse_attention_and_mixers_peak_far_below_checkpointing(family, sizes,
     stock, handle = peak(), compat.huggingface.compile(model)
     assert (ours := peak()) < 0.25 * stock
     assert handle.report().predicted_peak == pytest.approx(ours, rel=0.2)
+
+
+def test_a_short_batch_with_adapters_takes_fewer_launches_than_checkpointing(device, monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    model = adapted(tiny("llama", layers=4, hidden_size=512).to(device, torch.bfloat16))
+    model.enable_input_require_grads()
+    ids = torch.zeros(2, 200, dtype=torch.long, device=device)
+
+    def launches():
+        for _ in range(2):
+            with counting() as step:
+                model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        return step.launches
+
+    handle = compat.huggingface.compile(model)
+    ours = launches()
+    handle.remove()
+    checkpointed(model.get_base_model())
+    assert ours < 0.7 * launches()
+
+
+def test_our_kernels_wait_for_their_own_stores_with_no_patch_applied(device, monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    model = tiny("gemma3_text", layers=1, hidden_size=512, head_dim=256).to(device, torch.bfloat16)
+    model.get_input_embeddings().requires_grad_(False)
+    ids = torch.zeros(1, 512, dtype=torch.long, device=device)
+    compat.huggingface.compile(model)
+    _, codes = run_and_get_code(lambda: model(input_ids=ids, labels=ids).loss.backward())
+    kernels = "".join(codes).split("@triton.jit")
+    between = [re.search(r"(?s)tl\.store\((out_ptr\d+) (.*?)tl\.load\(\1 ", each) for each in kernels]
+    assert {"tl.debug_barrier()" in each[2] for each in between if each} == {True}
+    assert compat.status()["cuda_reduction_race"].state != "applied"

@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import partitioners
 from torch._inductor.decomposition import select_decomp_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support.compiling import relative_error
 
@@ -162,5 +163,12 @@ def step(model, inputs, loss_of=lambda output: output.loss):
     return [loss.detach(), *(torch.zeros_like(each) if each.grad is None else each.grad for each in trained)]
 
 
+def without_cudnn():
+    """It alone gives a query that sees no key, as in left padding, another result than zeros."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def error(model, reference, inputs, **options):
-    return relative_error(step(model, inputs, **options), step(reference, inputs, **options))
+    got = step(model, inputs, **options)
+    with without_cudnn():
+        return relative_error(got, step(reference, inputs, **options))

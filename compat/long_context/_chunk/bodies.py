@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from compat._engine.versions import torch_matches
+from compat.long_context import _gpu_kernels
 from compat.long_context._chunk.program import (
     CHUNK_LENGTH,
     Constant,
@@ -41,6 +42,15 @@ class _Layout(NamedTuple):
 
     shape: tuple[Size, ...]
     stride: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Given(NamedTuple):
+    """What is known of a tensor in one call."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
@@ -111,7 +121,7 @@ def _compile(
     # Inductor's disk cache serves only graphs whose guards it can hand to a tracing context.
     # Before 2.8, a hit in it raises outside a metrics context.
     metrics = get_metrics_context() if torch_matches("<2.8") else contextlib.nullcontext()
-    with tracing(TracingContext(mode)), metrics:
+    with tracing(TracingContext(mode)), metrics, _gpu_kernels.mended():
         run = torch._inductor.compile(graph, [*symbols, *examples], dict(_INDUCTOR_OPTIONS))
     guards = shape_env.produce_guards_expression(symbols)
     return _Variant(run, lambda sizes: not guards or shape_env.evaluate_guards_expression(guards, sizes))
@@ -122,6 +132,8 @@ class _Cache:
 
     def __init__(self) -> None:
         self.variants = functools.lru_cache(maxsize=1024)(self._new_list)
+        # Finding the variant takes longer than a short chunk does on a GPU, and each block would repeat it.
+        self.bodies = functools.lru_cache(maxsize=256)(_find_bodies)
 
     def _new_list(self, *key: Any) -> list[_Variant]:
         # `torch.compiler.reset()` calls `reset` on these, and forgets them.
@@ -130,16 +142,14 @@ class _Cache:
 
     def reset(self) -> None:
         self.variants.cache_clear()
-
-
-cache = _Cache()
+        self.bodies.cache_clear()
 
 
 def _constant(number: int) -> Size:
     return Size((Term(number),))
 
 
-def _layout(tensor: Tensor, declared: Input, tokens: Size, values: list[int]) -> _Layout:
+def _layout(tensor: _Given, declared: Input, tokens: Size, values: list[int]) -> _Layout:
     """Of the whole tensor with its window unflattened. Appends the strides that vary to `values`."""
     shape = list(declared.shape)
     if window := declared.window:
@@ -147,9 +157,9 @@ def _layout(tensor: Tensor, declared: Input, tokens: Size, values: list[int]) ->
         shape[window.dim : window.dim + 1] = window.outer, Size((*tokens.terms, Term(-missing))), window.inner
     # A stride varies if it steps over a dimension that does. What it is a multiple of helps to vectorize.
     varying = [dim for dim, size in enumerate(shape) if any(term.variables for term in size.terms)]
-    unit = min((tensor.stride(dim) for dim in varying if tensor.stride(dim)), default=math.inf)
+    unit = min((tensor.stride[dim] for dim in varying if tensor.stride[dim]), default=math.inf)
     stride = []
-    for size, step in zip(tensor.shape, tensor.stride(), strict=True):
+    for size, step in zip(tensor.shape, tensor.stride, strict=True):
         if size == 1 or step <= unit:
             stride.append(_constant(step if size > 1 else 1))
         else:
@@ -161,19 +171,13 @@ def _layout(tensor: Tensor, declared: Input, tokens: Size, values: list[int]) ->
     return _Layout(tuple(shape), tuple(stride), tensor.dtype, tensor.device)
 
 
-def bodies_for(
-    text: str, wholes: Sequence[Tensor], symbols: Sequence[int], lengths: set[int]
+def _find_bodies(
+    text: str, wholes: Sequence[Any], symbols: Sequence[int], lengths: frozenset[int], settings: Any
 ) -> dict[int, Body]:
-    """A body for each length of chunk. `wholes` are the inputs with their windows unflattened."""
     program, values = decode(text), [0, *symbols]
     layouts = tuple(
-        _layout(tensor, declared, program.tokens, values)
+        _layout(_Given(*tensor), declared, program.tokens, values)
         for tensor, declared in zip(wholes, program.inputs, strict=True)
-    )
-    settings = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.get_num_threads(),
-        torch.get_default_dtype(),
     )
     is_static = not symbols and len(lengths) == 1
     found: dict[int, Body] = {}
@@ -192,3 +196,19 @@ def _call(
     run: Callable[..., Sequence[Tensor]], sizes: list[int], chunks: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     return run(*sizes, *chunks)
+
+
+cache = _Cache()
+
+
+def bodies_for(
+    text: str, wholes: Sequence[Tensor], symbols: Sequence[int], lengths: Sequence[int]
+) -> dict[int, Body]:
+    """A body for each length of chunk. `wholes` are the inputs with their windows unflattened."""
+    given = tuple([(each.shape, each.stride(), each.dtype, each.device) for each in wholes])
+    settings = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+    )
+    return cache.bodies(text, given, tuple(symbols), frozenset(lengths), settings)

@@ -7,7 +7,6 @@ length of the chunk, and the others are the graph's symbols, which each call of 
 import base64
 import functools
 import json
-import operator
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,11 +26,12 @@ class Size(NamedTuple):
 
     def of(self, variables: Sequence[Any]) -> Any:
         """The variables may be ints, SymInts or FX proxies."""
-        products = (
-            functools.reduce(operator.mul, [variables[index] for index in term.variables], term.coefficient)
-            for term in self.terms
-        )
-        return functools.reduce(operator.add, products)
+        total: Any = None
+        for product, indices in self.terms:
+            for index in indices:
+                product = product * variables[index]
+            total = product if total is None else total + product
+        return total
 
 
 class Value(NamedTuple):

@@ -36,6 +36,8 @@ class ChunkSize(NamedTuple):
     count: int = 0  # type: ignore[assignment]
     # If not 0, `least` is for a batch whose largest input has this many entries at each position.
     entries: int = 0
+    # Whether a sequence of up to `least` tokens is one chunk. That has other strides, and compiles again.
+    may_be_whole: bool = False
 
     def for_a_batch(self, entries: int) -> "ChunkSize":
         """More rows need fewer tokens to fill a chunk."""
@@ -44,8 +46,9 @@ class ChunkSize(NamedTuple):
         return self._replace(least=round_down(self.least * self.entries // entries), entries=entries)
 
     def at(self, tokens: int) -> int:
+        if self.may_be_whole and tokens <= self.least:
+            return tokens
         by_count = _round_up(-(-tokens // self.count), _ROUND) if self.count else 0
-        # Never all tokens at once: that chunk would be contiguous where others are not, and compile again.
         half = -(-tokens // 2)
         least = self.least - self.least % _alignment(self.least)
         return min(max(least, by_count), _round_up(half, _alignment(half)))
@@ -67,7 +70,7 @@ def _unflatten(tensor: Tensor, window: Window | None, variables: Sequence[Any]) 
 
 
 def _cut(whole: Tensor, window: Window | None, start: int, length: int) -> Tensor:
-    if window is None or window.lead or window.trail:
+    if window is None or window.lead or window.trail or length == whole.shape[window.dim + 1]:
         return whole
     return whole.narrow(window.dim + 1, start, length)
 
@@ -76,7 +79,9 @@ def _store(whole: Tensor, window: Window, chunk: Tensor, start: int) -> None:
     """The chunk's tokens that the result lacks hold no true values, and are dropped."""
     dim, offset = window.dim + 1, start - window.lead
     first, end = max(offset, 0), min(offset + chunk.shape[dim], whole.shape[dim])
-    if first < end:
+    if end - first == chunk.shape[dim] == whole.shape[dim]:
+        whole.copy_(chunk)
+    elif first < end:
         whole.narrow(dim, first, end - first).copy_(chunk.narrow(dim, first - offset, end - first))
 
 
@@ -93,25 +98,21 @@ def _collect(
             totals.add(whole, terms[0], is_first=not start)
 
 
-def _allocate(output: Output, variables: Sequence[Any]) -> Tensor:
-    return output.allocate(variables, None if output.window else totals.total_dtype(output.dtype.value))
+def _allocate(output: Output, variables: Sequence[Any], chunks: int) -> Tensor:
+    is_a_sum = chunks > 1 and not output.window
+    return output.allocate(variables, totals.total_dtype(output.dtype.value) if is_a_sum else None)
 
 
 def _fill(
-    text: str, inputs: list[Tensor], results: list[Tensor], symbols: list[int], size: ChunkSize
+    text: str, inputs: list[Tensor], results: list[Tensor], symbols: list[int], lengths: list[int]
 ) -> None:
     program, variables = decode(text), [None, *symbols]
-    tokens = program.tokens.of(variables)
-    if program.takes_positions:
-        inputs = [*inputs, torch.arange(tokens, device=results[0].device)]
     windows = [declared.window for declared in program.inputs]
     sources = [_unflatten(x.detach(), window, variables) for x, window in zip(inputs, windows, strict=True)]
     targets = [
         _unflatten(x, output.window, variables) for x, output in zip(results, program.outputs, strict=True)
     ]
-    entries = max((x.numel() for x, window in zip(inputs, windows, strict=True) if window), default=0)
-    lengths = chunk_lengths(tokens, size.for_a_batch(entries // max(tokens, 1)), program.multiple)
-    bodies = bodies_for(text, sources, symbols, set(lengths))
+    bodies = bodies_for(text, sources, symbols, lengths)
     for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
         chunks = [
             _cut(source, window, start, length) for source, window in zip(sources, windows, strict=True)
@@ -120,11 +121,17 @@ def _fill(
 
 
 def run(text: str, inputs: list[Tensor], symbols: list[int], size: ChunkSize) -> list[Tensor]:
-    outputs = decode(text).outputs
+    program, variables = decode(text), [None, *symbols]
+    tokens = program.tokens.of(variables)
+    if program.takes_positions:
+        inputs = [*inputs, torch.arange(tokens, device=program.outputs[0].device.name)]
+    cut = (x for x, declared in zip(inputs, program.inputs, strict=True) if declared.window)
+    entries = max((x.numel() for x in cut), default=0)
+    lengths = chunk_lengths(tokens, size.for_a_batch(entries // max(tokens, 1)), program.multiple)
     # The casts that autocast wanted are already in the program.
     with torch.no_grad(), torch._C._DisableAutocast():
-        results = [_allocate(output, [None, *symbols]) for output in outputs]
-        _fill(text, inputs, results, symbols, size)
-        for place, output in enumerate(outputs):  # one at a time, so that each total is freed in turn
+        results = [_allocate(output, variables, len(lengths)) for output in program.outputs]
+        _fill(text, inputs, results, symbols, lengths)
+        for place, output in enumerate(program.outputs):  # one at a time, so that each total is freed in turn
             results[place] = results[place].to(output.dtype.value)
     return results

@@ -94,7 +94,9 @@ class Chunker:
     def _smallest(self, loop: Loop) -> ChunkSize:
         entries, width = loop.widest
         tokens = least_entries(loop.device_type, width) * self._length // entries
-        return ChunkSize(round_down(tokens), entries=loop.largest_input // self._length)
+        # A GPU finishes half of such a chunk before the host has launched the next.
+        may_be_whole = loop.device_type != "cpu"
+        return ChunkSize(round_down(tokens), 0, loop.largest_input // self._length, may_be_whole)
 
     def _largest_shares(self, sizes: Mapping[str, ChunkSize], smallest: Chunked) -> dict[str, ChunkSize]:
         chosen = {}

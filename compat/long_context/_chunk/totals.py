@@ -28,7 +28,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -
     kept = int(not is_first)
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=kept)
-    elif adds_products_in_one_launch(total.device):
+    elif total.dtype == torch.float32 and adds_products_in_one_launch(total.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=kept, out=total)  # type: ignore[call-overload]
     else:
         rows = max(TILE // total.shape[1], 1)
