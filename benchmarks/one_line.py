@@ -1,6 +1,6 @@
 """The one line on a GPU, as users have it: a `from_pretrained` Llama in bf16, on padded and packed batches.
 
-Exits with 1 if it peaks above checkpointing, or if a gradient is further from eager's than rounding explains.
+Exits with 1 if it peaks above checkpointing, or if its gradients are further from fp32's than eager's are.
 """
 
 import argparse
@@ -22,14 +22,15 @@ from examples import simulated_device
 from examples.peak import peak_bytes
 
 Batch = dict[str, torch.Tensor]
-TIMED_STEPS = 3
-# A wrong mask or a lost term is off by ten times this.
-MOST_ERROR = 0.05
+TIMED_STEPS = 5
+# Times eager's own, which is bf16's rounding.
+MOST_ERROR = 1.5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Row(NamedTuple):
     peak: int
+    first_seconds: float
     seconds: float
     gradient_error: float
 
@@ -77,26 +78,45 @@ def liger(model: Any) -> None:
     apply_liger_kernel_to_llama(model=model)
 
 
-def measure(model: Any, batch: Batch, eagers: list[torch.Tensor]) -> Row:
-    """An empty `eagers` gets this model's gradients."""
+def load(folder: str, prepare: Callable[[Any], object], lora_rank: int, dtype: torch.dtype) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE, dtype=dtype)
+    prepare(model)
+    if lora_rank:
+        peft = importlib.import_module("peft")
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(r=lora_rank, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, settings)
+    return model.train()
 
-    def step() -> float:
-        model.zero_grad()
-        start = time.perf_counter()
-        model(**batch, use_cache=False).loss.backward()
-        torch.get_device_module(DEVICE).synchronize()
-        return time.perf_counter() - start
 
-    step()
+def step(model: Any, batch: Batch) -> float:
+    model.zero_grad()
+    start = time.perf_counter()
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16):
+        loss = model(**batch, use_cache=False).loss
+    loss.backward()
+    torch.get_device_module(DEVICE).synchronize()
+    return time.perf_counter() - start
+
+
+def gradients(model: Any) -> list[torch.Tensor]:
+    return [each.grad for each in model.parameters() if each.requires_grad]
+
+
+def exact_gradients(model: Any, batch: Batch) -> list[torch.Tensor]:
+    step(model, batch)
+    return [each.bfloat16() for each in gradients(model)]  # the device has no room for them in fp32
+
+
+def measure(model: Any, batch: Batch, exact: list[torch.Tensor]) -> Row:
+    first = step(model, batch)
     model.zero_grad()
     gc.collect()
-    peak, seconds = peak_bytes(step, DEVICE), statistics.median(step() for _ in range(TIMED_STEPS))
-    gradients = [each.grad for each in model.parameters() if each.requires_grad]
-    eagers[:] = eagers or gradients
-    errors = [
-        (got.float() - want).norm() / want.float().norm() for got, want in zip(gradients, eagers, strict=True)
-    ]
-    return Row(peak, seconds, torch.stack(errors).max().item())
+    peak = peak_bytes(lambda: step(model, batch), DEVICE)
+    seconds = statistics.median(step(model, batch) for _ in range(TIMED_STEPS))
+    pairs = zip(gradients(model), exact, strict=True)
+    errors = [(got.float() - want).norm() / want.float().norm() for got, want in pairs]
+    return Row(peak, first, seconds, torch.stack(errors).max().item())
 
 
 def faults(rows: dict[tuple[str, str], Row]) -> list[str]:
@@ -104,8 +124,9 @@ def faults(rows: dict[tuple[str, str], Row]) -> list[str]:
     for (name, kind), row in rows.items():
         if name.startswith("compat") and row.peak > rows["checkpointing", kind].peak:
             found.append(f"{name}, {kind}: the peak is above checkpointing's")
+        allowed = MOST_ERROR * rows["eager", kind].gradient_error
         # Written with `not`, so that a NaN fails.
-        if name.startswith("compat") and not row.gradient_error <= MOST_ERROR:
+        if name.startswith("compat") and not row.gradient_error <= allowed:
             found.append(f"{name}, {kind}: a gradient is {row.gradient_error:.1%} off")
     return found
 
@@ -115,6 +136,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--lora-rank", type=int, default=0, help="train adapters on all linear layers")
     arguments = parser.parse_args()
     if simulated_device.is_simulated():
         parser.error("it needs values and times, which the simulated device lacks")
@@ -129,30 +151,30 @@ def main() -> None:
     if DEVICE.type == "cuda" and importlib.util.find_spec("liger_kernel"):
         contenders["checkpointing and Liger"] = liger  # last, as it patches transformers for good
     print(f"{arguments.layers} layers of width {arguments.width}, {arguments.tokens} tokens, on {DEVICE}\n")
-    print(
-        f"| | Batch | Peak MiB | Step s | Ratio to checkpointing | Gradient error |\n{'|---' * 6}|",
-        flush=True,
-    )
+    columns = "Batch | Peak MiB | First step s | Step s | Ratio to checkpointing | Gradient error"
+    print(f"| | {columns} |\n{'|---' * 7}|", flush=True)
     rows: dict[tuple[str, str], Row] = {}
-    eagers: dict[str, list[torch.Tensor]] = {}
     with tempfile.TemporaryDirectory() as folder:
         save_a_model(folder, arguments.layers, arguments.width)
+        model = load(folder, checkpointing, arguments.lora_rank, torch.float32)
+        inputs = batches(arguments.tokens, model.config.vocab_size)
+        exact = {kind: exact_gradients(model, batch) for kind, batch in inputs.items()}
         for name, prepare in contenders.items():
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE).train()
-            prepare(model)
-            for kind, batch in batches(arguments.tokens, model.config.vocab_size).items():
-                row = rows[name, kind] = measure(model, batch, eagers.setdefault(kind, []))
-                ratio = (
-                    f"{row.seconds / peer.seconds:.2f}" if (peer := rows.get(("checkpointing", kind))) else ""
-                )
+            model = load(folder, prepare, arguments.lora_rank, torch.bfloat16)
+            # Neither the last model's memory nor its sizes may bear on this one.
+            torch.compiler.reset()
+            gc.collect()
+            for kind, batch in inputs.items():
+                row = rows[name, kind] = measure(model, batch, exact[kind])
+                peer = rows.get(("checkpointing", kind))
                 cells = [
                     name,
                     kind,
                     f"{row.peak / 2**20:.0f}",
+                    f"{row.first_seconds:.0f}",
                     f"{row.seconds:.3f}",
-                    ratio,
-                    f"{row.gradient_error:.1e}",
                 ]
+                cells += [f"{row.seconds / peer.seconds:.2f}" if peer else "", f"{row.gradient_error:.1e}"]
                 print(f"| {' | '.join(cells)} |", flush=True)
     if found := faults(rows):
         sys.exit("\n".join(found))

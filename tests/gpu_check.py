@@ -76,6 +76,8 @@ def run_stages(stages: list[Stage], seconds: float, path: Path) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", buffering=1) as report, tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "TORCHINDUCTOR_CACHE_DIR": cache}
+        environment["OMP_NUM_THREADS"] = "1"  # the tests' workers take all cores
+        environment["USE_HUB_KERNELS"] = "0"  # on a GPU, `from_pretrained` would download them
         for stage in stages:
             print(f"{stage.name}: running, into {path}", flush=True)
             report.write(f"## {stage.name}\n\n")
@@ -105,7 +107,7 @@ def main() -> int:
     parser.add_argument("--tests", default="", metavar="ARGS", help="as in --tests='-k chunk'")
     arguments = parser.parse_args()
 
-    workers = max(1, min(12, len(os.sched_getaffinity(0)) - 1))  # each holds a CUDA context
+    workers = max(1, min(15, len(os.sched_getaffinity(0)) - 1))  # each holds a CUDA context
     tests = ["-m", "pytest", "--require-gpu", "-m", "cuda_critical", "-v", "--tb=short", "--durations=10"]
     tests += ["-p", "support.failures_at_once", f"-n{workers}", "--dist=loadgroup"]
     tests += shlex.split(arguments.tests)

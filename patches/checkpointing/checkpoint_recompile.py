@@ -60,7 +60,9 @@ def _probe() -> float:
     from torch.utils.checkpoint import checkpoint
 
     expert, table = torch.compile(_expert, backend="aot_eager"), torch.zeros(8, 4, requires_grad=True)
-    losses: Any = [checkpoint(expert, table * 1, torch.arange(n) % 8, use_reentrant=False) for n in (2, 50)]
+    # The first compile starts CUDA, if there is a GPU, which a checkpoint that keeps random state refuses.
+    settings: Any = {"use_reentrant": False, "preserve_rng_state": False}
+    losses: Any = [checkpoint(expert, table * 1, torch.arange(n) % 8, **settings) for n in (2, 50)]
     return torch.autograd.grad(losses, table)[0][0, 0].item()
 
 

@@ -109,6 +109,24 @@ def test_each_kernel(device, dtype, tolerance, heads, features):
     assert worst_error(mask, dtype, heads, features) < tolerance
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)], ids=str
+)
+@settings(max_examples=60)
+@given(
+    length=st.integers(1, 330),
+    patterns=st.lists(rows, min_size=1, max_size=4),
+    heads=st.sampled_from([(4, 2), (2, 2), (3, 1)]),
+    features=st.sampled_from([(64, 64), (80, 80), (128, 128), (192, 128), (256, 256), (512, 512)]),
+)
+def test_any_batch_on_a_gpu(device, dtype, tolerance, length, patterns, heads, features):
+    # These are freed at once, so that an entry that no kernel writes is a NaN.
+    [torch.full((size,), torch.nan, device=device) for size in [2**17] * 64 + [2**24]]
+    mask = torch.stack([dense_mask(length, **each) for each in patterns])[:, None].to(device)
+    assert worst_error(mask, dtype, heads, features) < tolerance
+
+
 def test_padding_and_packing_need_no_mask():
     mask = torch.stack([dense_mask(200, left=10, right=50), dense_mask(200, document=120)])[:, None]
     assert list(map(Piece._make, layout_of(mask).pieces.tolist()))[:-1] == [

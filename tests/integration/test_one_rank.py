@@ -55,7 +55,8 @@ OFFLOAD = {name: {"device": "cpu", "pin_memory": True} for name in ("offload_par
 ENGINES = {
     "fp32": ({}, 1e-5),
     "bf16": ({"bf16": {"enabled": True}}, 2e-2),
-    "fp16": ({"fp16": {"enabled": True, "initial_scale_power": 8}}, 5e-3),
+    # The scaled gradients reach 7, where fp16's last bit is 0.004.
+    "fp16": ({"fp16": {"enabled": True, "initial_scale_power": 8}}, 2e-2),
     "offload": ({"zero": OFFLOAD, "gradient_accumulation_steps": 2}, 1e-5),
 }
 

@@ -87,8 +87,16 @@ def test_hugging_face_model_with_dropout_under_inductor(any_plan_gains, device):
     torch.testing.assert_close(patched, stock, rtol=1e-5, atol=0)
 
 
+@pytest.fixture
+def repeatable(device):
+    """On a GPU, the sums of an embedding's gradient come in any order."""
+    torch.use_deterministic_algorithms(device.type == "cuda", warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_compiled_job_is_bit_identical_whichever_side_of_the_save_is_patched(device, tmp_path):
+def test_a_compiled_job_is_bit_identical_whichever_side_of_the_save_is_patched(device, repeatable, tmp_path):
     def start(patched):
         torch.compiler.reset()
         compat.apply_all(strict=True) if patched else compat.revert_all()

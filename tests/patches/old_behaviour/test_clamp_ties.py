@@ -165,7 +165,7 @@ def test_an_integer_input_leaves_its_bound_no_gradient_at_a_tie(operands):
 def test_other_calls_and_errors_are_as_before(operands):
     x = operands[0]
     assert torch.arange(3).clamp(1, 1).tolist() == [1] * 3
-    assert x.bfloat16().clamp(torch.tensor(0.0, dtype=torch.float64)).dtype == torch.bfloat16
+    assert x.bfloat16().clamp(x.new_zeros((), dtype=torch.float64)).dtype == torch.bfloat16
     assert (x * torch.nan).clamp(0, 1).isnan().all()
     for bad in (x.clamp, lambda: x.clamp_(0), lambda: torch._foreach_clamp_min([x], [1, 2])):
         with pytest.raises(RuntimeError):
