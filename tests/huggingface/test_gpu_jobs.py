@@ -27,7 +27,8 @@ FAMILIES = {
     "gemma2": WINDOWED | {"head_dim": 256},
     "gemma3_text": WINDOWED | {"head_dim": 256},
     "gpt_oss": WINDOWED | {"head_dim": 64, "intermediate_size": 512},
-    "qwen3_moe": USUAL | {"moe_intermediate_size": 256},
+    # Each token takes all experts, so that no choice that rounding flips can hide an error.
+    "qwen3_moe": USUAL | {"moe_intermediate_size": 256, "num_experts_per_tok": 4},
     "deepseek_v3": USUAL | LATENT,
     "qwen3_5_text": USUAL,
     "lfm2": WIDE,
@@ -82,6 +83,12 @@ def test_single_rows_in_bf16(family, device, tmp_path):
     compat.apply_all()
     model = loaded(tmp_path, device, family, dtype=torch.bfloat16)
     assert_as_exact_as_eager(model, SINGLE_ROWS, documents=[900, 2, 1300, 77, 401], chunk_tokens=512)
+
+
+def test_a_router_that_masks_all_but_the_best_scores(device):
+    model = tiny("phimoe", **USUAL).to(device, torch.bfloat16)
+    compat.huggingface.compile(model, chunk_tokens=512)
+    assert all(each.isfinite().all() for each in step(model, on(device, PADDED[0])))
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)

@@ -144,8 +144,8 @@ def test_padded_matmuls_are_chunked(device, tokens):
 def test_automatic_chunks_are_as_large_as_the_peak_allows(device):
     def plan_with(chunk_tokens, vocabulary):
         with FakeTensorMode(), device:
-            model = Llama(Config(layers=1, vocabulary=vocabulary, sequence=2**16))
-            inputs = [torch.zeros(1, 2**16, dtype=torch.long) for _ in "il"]
+            model = Llama(Config(layers=1, vocabulary=vocabulary, sequence=2**18))
+            inputs = [torch.zeros(1, 2**18, dtype=torch.long) for _ in "il"]
         return project(model, inputs, chunk_tokens=chunk_tokens)
 
     narrow, wide = plan_with("auto", 2**11), plan_with("auto", 2**15)

@@ -135,7 +135,7 @@ def test_resetting_the_compiler_forgets_the_bodies(device):
 
 LENGTHS = [40, 57, 100, 256, 300, 513, 12, 385, 1024, 777, 258, 640]
 TRAIN = """
-    import gc, json, sys, torch, compat
+    import json, sys, torch, compat
     sys.path[:0] = {paths!r}
     from llama import Config, Llama
     from peak import peak_bytes
@@ -152,7 +152,8 @@ TRAIN = """
     for tokens in {lengths}:
         inputs = [torch.randint(2048, (2, tokens), device=device) for _ in "il"]
         error = error_against_eager(compiled, model, inputs)
-        gc.collect()
+        compiled(*inputs).backward()  # a GPU's autograd thread may still hold the last call's gradients
+        model.zero_grad()
         peak = peak_bytes(lambda: compiled(*inputs).backward(), device)
         model.zero_grad()
         compilations = counters["inductor"]["fxgraph_cache_miss"]
