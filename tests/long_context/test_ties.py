@@ -54,6 +54,19 @@ def test_gradients_hold_when_the_backwards_matmuls_round_otherwise(any_plan_gain
     assert relative_error(got, gradients(loss, [x], weights)) <= 1e-3
 
 
+def test_a_threshold_on_a_softmax_is_rebuilt(any_plan_gains, device):
+    x, head = torch.randn(1, 32, 8, device=device), torch.randn(8, 100, device=device, requires_grad=True)
+
+    def entropy(x):
+        chances = (x.sin() @ head).softmax(-1)
+        return torch.where(chances > 0, chances * chances.log(), 0).sum()
+
+    compat.apply("min_cut", min_sequence=32, chunk_tokens=8)
+    Partitioned(entropy)(x)
+    assert plans()[-1].chunk_tokens == 8
+    assert "gt" not in plans()[-1].saved
+
+
 @pytest.mark.slow
 def test_max_pooling_in_bf16_under_inductor(device):
     torch.manual_seed(0)

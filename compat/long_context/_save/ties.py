@@ -53,7 +53,10 @@ def _measures_from_a_choice(comparison: Node) -> bool:
                 waiting += node.all_input_nodes
             else:
                 sources.add(_maker(node))
-    choices = [each for each in sources if read.op_name(each) in _CHOICES]
+    choices = {each for each in sources if read.op_name(each) in _CHOICES}
+    # A softmax also subtracts its maximum from a sum, and the result is the same for any other shift.
+    if choices:
+        choices -= read.ancestors(sources - choices)
     return not seen.isdisjoint(read.ancestors(each.all_input_nodes[0] for each in choices))
 
 
