@@ -210,9 +210,11 @@ class Compiled:
         settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
         needs_a_plan = differentiable_outputs(graph) > 0
         # A backward that overwrites what was saved refuses `retain_graph=True`.
-        kernels = _gpu_kernels.mended() if self.is_inductor else contextlib.nullcontext()
-        with _patched(torch._functorch.config, donated_buffer=False, **settings), kernels:
-            compiled = self._inner(graph, inputs)
+        with _patched(torch._functorch.config, donated_buffer=False, **settings):
+            if self.is_inductor:
+                compiled = _gpu_kernels.compile_mended(self._inner, graph, inputs)
+            else:
+                compiled = self._inner(graph, inputs)
         if needs_a_plan and call.cost is None:
             raise Refused(_UNPLANNED)
         if metadata := TracingContext.get().fw_metadata:

@@ -20,6 +20,26 @@ _SETTINGS = {"triton.mix_order_reduction": False} if torch_matches(">=2.10,<2.15
 
 @contextlib.contextmanager
 def mended() -> Iterator[None]:
+    """The edits are those of all threads, and so are the settings before torch 2.13."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    with compile_lock, _edited():
+        yield
+
+
+def compile_mended(inductor: Any, graph: torch.fx.GraphModule, inputs: Any) -> Any:
+    """`inductor` is the backend that `torch.compile` makes. Its backward must be set to compile at once."""
+    if torch_matches(">=2.10"):
+        with mended():
+            return inductor(graph, inputs)
+    # These releases have no such setting, and compile a static backward at its first run.
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    return compile_fx(graph, inputs, mended()(compile_fx_inner), inductor.config)
+
+
+@contextlib.contextmanager
+def _edited() -> Iterator[None]:
     from torch._inductor import config
 
     needed: list[Any] = []

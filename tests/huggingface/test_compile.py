@@ -299,3 +299,23 @@ def test_a_copy_has_the_users_forwards_and_nothing_of_ours(duplicate):
     twin = duplicate(model)
     assert error(twin, reference, batch()) == 0
     assert not any("_replicate_for_data_parallel" in vars(each) for each in twin.modules())
+
+
+@pytest.mark.skipif(compat.torch_matches("<2.7"), reason="it cannot compile the blocks")
+def test_inductors_faults_are_mended_for_each_of_our_graphs_and_no_longer(monkeypatch):
+    from torch._inductor.graph import GraphLowering
+
+    def is_mended():
+        return "gpu_kernels" in (torch.compiler.config.cache_key_tag or "")
+
+    def lower(graph, *args, original=GraphLowering.run):
+        seen.add((graph.is_backward, is_mended()))
+        return original(graph, *args)
+
+    seen = set()
+    monkeypatch.setattr(GraphLowering, "run", lower)
+    model, _, _ = compiled(tiny("llama", layers=1), backend="inductor", chunk_tokens=None)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        step(model, batch("none", 32, 1))
+    assert seen == {(False, True), (True, True)}
+    assert not is_mended()

@@ -121,7 +121,7 @@ def _compile(
     # Inductor's disk cache serves only graphs whose guards it can hand to a tracing context.
     # Before 2.8, a hit in it raises outside a metrics context.
     metrics = get_metrics_context() if torch_matches("<2.8") else contextlib.nullcontext()
-    with tracing(TracingContext(mode)), metrics, _gpu_kernels.mended():
+    with _gpu_kernels.mended(), tracing(TracingContext(mode)), metrics:
         run = torch._inductor.compile(graph, [*symbols, *examples], dict(_INDUCTOR_OPTIONS))
     guards = shape_env.produce_guards_expression(symbols)
     return _Variant(run, lambda sizes: not guards or shape_env.evaluate_guards_expression(guards, sizes))
