@@ -38,7 +38,8 @@ def test_one_chunk_of_all_tokens_gives_eagers_gradients(any_plan_gains, device, 
     chunk("auto")
     model, inputs = build(shape, device)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chunker, "_smallest", lambda *_: ChunkSize(32, may_be_whole=True))
+        whole = ChunkSize(32, may_be_whole=True)
+        patch.setattr(Chunker, "_whole_where_free", lambda _, sizes: dict.fromkeys(sizes, whole))
         assert error_against_eager(Partitioned(model), model, inputs) <= 1e-5
     assert plans()[-1].chunk_tokens == shape.sequence
 

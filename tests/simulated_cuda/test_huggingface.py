@@ -262,3 +262,22 @@ def test_our_kernels_wait_for_their_own_stores_with_no_patch_applied(device, mon
     between = [re.search(r"(?s)tl\.store\((out_ptr\d+) (.*?)tl\.load\(\1 ", each) for each in kernels]
     assert {"tl.debug_barrier()" in each[2] for each in between if each} == {True}
     assert compat.status()["cuda_reduction_race"].state != "applied"
+
+
+def test_a_short_batch_with_adapters_peaks_below_checkpointing(device, monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 32000}
+    with device:
+        config = transformers.LlamaConfig(hidden_size=WIDTH, num_hidden_layers=LAYERS, **sizes)
+        base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        ids = torch.zeros(1, 1024, dtype=torch.long)
+    model = adapted(checkpointed(base))
+
+    def peak():
+        steps = (lambda: model(input_ids=ids, labels=ids).loss.backward(),) * 2
+        return [peak_bytes(each, device) for each in steps][-1]
+
+    stock = peak()
+    handle = compat.huggingface.compile(model)
+    assert peak() <= stock
+    assert "compiled, with no full logits" in str(handle)

@@ -52,8 +52,8 @@ class Loop:
         """Its entries, among the inputs that are cut into chunks."""
         return max((hints.numel(source) for source, axis in self.inputs if axis), default=0)
 
-    def scratch_bytes(self, share: float) -> int:
-        """What it holds beside its inputs and outputs, when a chunk is this share of the tokens."""
+    def scratch_bytes(self, share: float, *, is_only_chunk: bool = False) -> int:
+        """What it holds beside its inputs and outputs, when a chunk is this share of the traced tokens."""
         splits = self._flow.splits
         products = [node for node in self._nodes if is_product(node, splits[node])]
         results = [*self.outputs, *(factor for node in products for factor in node.all_input_nodes)]
@@ -71,7 +71,7 @@ class Loop:
             for node in sums
             if totals.total_dtype(node.meta["val"].dtype).itemsize > node.meta["val"].dtype.itemsize
         ]
-        if not narrow:
+        if not narrow or is_only_chunk:
             return body
         largest = max(map(hints.numel, narrow))
         if not totals.adds_products_in_one_launch(narrow[0].meta["val"].device):

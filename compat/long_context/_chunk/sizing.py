@@ -94,9 +94,23 @@ class Chunker:
     def _smallest(self, loop: Loop) -> ChunkSize:
         entries, width = loop.widest
         tokens = least_entries(loop.device_type, width) * self._length // entries
-        # A GPU finishes half of such a chunk before the host has launched the next.
-        may_be_whole = loop.device_type != "cpu"
-        return ChunkSize(round_down(tokens), 0, loop.largest_input // self._length, may_be_whole)
+        return ChunkSize(round_down(tokens), entries=loop.largest_input // self._length)
+
+    def _whole_where_free(self, sizes: dict[str, ChunkSize]) -> dict[str, ChunkSize]:
+        """A GPU finishes half of a short sequence before the host has launched the other half.
+
+        So a loop runs such a sequence whole, unless that would raise the peak.
+        """
+        if all(loop.device_type == "cpu" for loop in self._loops.values()):
+            return sizes
+        halves, chosen = self.of_size(ChunkSize(self._length)), {}
+        for text, size in sizes.items():
+            loop, share = self._loops[text], min(size.least / self._length, 1)
+            allowed = loop.scratch_bytes(share / 2) + share * halves.headroom[text]
+            chosen[text] = size._replace(
+                may_be_whole=loop.scratch_bytes(share, is_only_chunk=True) <= allowed
+            )
+        return chosen
 
     def _largest_shares(self, sizes: Mapping[str, ChunkSize], smallest: Chunked) -> dict[str, ChunkSize]:
         chosen = {}
@@ -112,7 +126,7 @@ class Chunker:
 
     def automatic(self) -> Chunked:
         """A size is a share of the sequence, so that it suits other lengths than that of this call too."""
-        sizes = {text: self._smallest(loop) for text, loop in self._loops.items()}
+        sizes = self._whole_where_free({text: self._smallest(loop) for text, loop in self._loops.items()})
         symbols = exact.symbols(exact.of(self._sequence.size))
         if len(symbols) != 1 or _is_tied_to_a_constant(self._sequence.size):
             chosen = self._largest_shares(sizes, smallest := self._with(sizes))
