@@ -234,7 +234,7 @@ def test_sparse_attention_and_mixers_peak_far_below_checkpointing(family, sizes,
 
 def test_a_short_batch_with_adapters_takes_fewer_launches_than_checkpointing(device, monkeypatch):
     monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
-    model = adapted(tiny("llama", layers=4, hidden_size=512).to(device, torch.bfloat16))
+    model = adapted(tiny("llama", layers=4, hidden_size=512, vocab_size=8192).to(device, torch.bfloat16))
     model.enable_input_require_grads()
     ids = torch.zeros(2, 200, dtype=torch.long, device=device)
 
@@ -253,7 +253,9 @@ def test_a_short_batch_with_adapters_takes_fewer_launches_than_checkpointing(dev
 
 def test_our_kernels_wait_for_their_own_stores_with_no_patch_applied(device, monkeypatch):
     monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
-    model = tiny("gemma3_text", layers=1, hidden_size=512, head_dim=256).to(device, torch.bfloat16)
+    model = tiny("gemma3_text", layers=1, hidden_size=512, head_dim=256, vocab_size=8192).to(
+        device, torch.bfloat16
+    )
     model.get_input_embeddings().requires_grad_(False)
     ids = torch.zeros(1, 512, dtype=torch.long, device=device)
     compat.huggingface.compile(model)
