@@ -160,9 +160,9 @@ def plan_with_synced_decisions():
         x = dist._functional_collectives.all_reduce(x, "sum", dist.group.WORLD)
         return (x @ weight).tanh() @ weight.T
 
-    def gather(*args, original=dist.all_gather_object):
+    def gather(*args, original=dist.all_gather_object, **kwargs):
         held_the_gil.add(torch._C._dispatch_tls_is_dispatch_key_included("PythonDispatcher"))
-        original(*args)
+        original(*args, **kwargs)
 
     held_the_gil, dist.all_gather_object = set(), gather
     torch.compile(block, backend="aot_eager")(torch.ones(1, 64, 8, device=rank_device())).sum().backward()
