@@ -13,6 +13,7 @@ from compat._engine import outcomes, own_frames, versions
 from compat._engine.activation import Activation, has_compiled_functions, log
 from compat._engine.cache_key import CacheKeyTag
 from compat._engine.declaration import Patch, edits_here, parse_options
+from compat._engine.edits import make_edits, undo_edits
 from compat._engine.errors import PatchError
 from compat._engine.report import PatchStatus, Report, State
 
@@ -116,6 +117,19 @@ def applied(name: str, /, *, strict: bool = False, **options: Any) -> Iterator[P
             revert(name)
         if was_skipped:
             _skipped_by_caller.add(name)
+
+
+@contextlib.contextmanager
+def edits_in_force(name: str, options: Any = None) -> Iterator[None]:
+    """For a block of our own that needs a patch's edits, whether or not the user has applied it."""
+    edits = edits_here(lookup(name))
+    for edit in edits:
+        importlib.import_module(edit.module)  # an applied patch waits for it
+    made = [] if status()[name].state is State.APPLIED else make_edits(edits, options)
+    try:
+        yield
+    finally:
+        undo_edits(made)
 
 
 def status(torch_version: str | None = None, written_for: str | None = None) -> Report:

@@ -3,11 +3,9 @@
 `import compat` loads this file, so the planner is imported at the first graph.
 """
 
-import contextlib
 import functools
-import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from compat._engine import registry
-from compat._engine.declaration import Wrap, edits_here
-from compat._engine.edits import make_edits, undo_edits
-from compat._engine.report import State
+from compat._engine.declaration import Wrap
 from compat.long_context._chunk import buffers
 from compat.long_context._chunk.op import chunk_loop
 from compat.long_context._options import Options
@@ -89,18 +85,6 @@ def cache_key(options: Options) -> str:
     return describe_declared_ranges()
 
 
-@contextlib.contextmanager
-def edits_in_force(options: Options) -> Iterator[None]:
-    """Whether or not the patch is applied."""
-    importlib.import_module(hooks.PARTITIONERS)
-    is_applied = registry.status()["min_cut"].state is State.APPLIED
-    made = [] if is_applied else make_edits(edits_here(registry.lookup("min_cut")), options)
-    try:
-        yield
-    finally:
-        undo_edits(made)
-
-
 def backend_with(
     options: Options, backend: Callable[..., Any], observe: Observer | None = None
 ) -> Callable[..., Any]:
@@ -115,7 +99,7 @@ def backend_with(
         config: Any = torch.compiler.config
         token = _model.set((options, observe))
         try:
-            with edits_in_force(options), config.patch(cache_key_tag=tagged):
+            with registry.edits_in_force("min_cut", options), config.patch(cache_key_tag=tagged):
                 return backend(graph, inputs, **settings)
         finally:
             _model.reset(token)

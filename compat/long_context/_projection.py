@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from compat._engine import registry
 from compat._engine.declaration import parse_options
+from compat._engine.registry import edits_in_force
 from compat._shadow import shadow
-from compat.long_context._entry import edits_in_force
 from compat.long_context._save import hooks
 from compat.long_context.plan import Plan
 
@@ -61,7 +61,12 @@ def project(
         # As under Dynamo, no Python is generated for graphs that never run.
         # Libraries ask this before they read a tensor's values, as transformers does those of a mask.
         as_if_compiling = shadow(torch.compiler, "is_compiling", lambda: True)
-        with edits_in_force(parsed), torch.enable_grad(), _use_lazy_graph_module(True), as_if_compiling:
+        with (
+            edits_in_force("min_cut", parsed),
+            torch.enable_grad(),
+            _use_lazy_graph_module(True),
+            as_if_compiling,
+        ):
             traced(
                 {**dict(model.named_parameters()), **dict(model.named_buffers())},
                 tuple(args),
