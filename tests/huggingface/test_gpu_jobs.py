@@ -9,7 +9,7 @@ import torch
 import transformers
 from support.compiling import relative_error
 from support.one_line import adapted, checkpointed, packed, step_apart
-from support.tiny_models import batch, step, tiny, without_cudnn
+from support.tiny_models import batch, on, step, tiny, without_cudnn
 from support.trainers import build_trainer
 
 import compat
@@ -42,10 +42,6 @@ SINGLE_ROWS = [batch("none", 2048, 1), batch("right", 2500, 1)]
 def loaded(folder, device, family="llama", **settings):
     tiny(family, **FAMILIES[family]).save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device, **settings).train()
-
-
-def on(device, inputs):
-    return {name: each.to(device) for name, each in inputs.items()}
 
 
 def assert_as_exact_as_eager(model, batches, *, documents=(), autocast=None, **options):

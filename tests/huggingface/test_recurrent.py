@@ -24,7 +24,7 @@ from support.one_line import (
     step_apart,
     warnings_in,
 )
-from support.tiny_models import batch, error, step, tiny
+from support.tiny_models import batch, error, on, step, tiny
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 
 from compat.huggingface._recurrent.tiles import Crossings, cut
@@ -33,10 +33,6 @@ FAMILIES = ["qwen3_5_text", "nemotron_h", "granitemoehybrid", "lfm2"]
 LENGTHS = [70, 1, 9, 33, 5, 150]
 # On a GPU the mixers run the kernels that are installed, some of which use TF32.
 TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}
-
-
-def on(device, inputs):
-    return {name: each.to(device) for name, each in inputs.items()}
 
 
 def mixer_of(model):

@@ -141,6 +141,10 @@ def batch(kind="both", tokens=96, rows=2):
     return inputs | {"attention_mask": mask}
 
 
+def on(device, inputs):
+    return {name: each.to(device) for name, each in inputs.items()}
+
+
 def without_kernels(graph, inputs, run=boxed_nop):
     """Inductor's decompositions and partitioner, which is all that a plan depends on."""
 
